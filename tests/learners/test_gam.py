@@ -1,0 +1,7 @@
+from contract import Contract
+
+from jaxdr.learners.gam import GAM
+
+
+class TestContract(Contract):
+    learner = GAM()
