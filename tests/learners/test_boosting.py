@@ -1,0 +1,7 @@
+from contract import Contract
+
+from jaxdr.learners.boosting import Boosting
+
+
+class TestContract(Contract):
+    learner = Boosting()
