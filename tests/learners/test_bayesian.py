@@ -1,0 +1,7 @@
+from contract import Contract
+
+from jaxdr.learners.bayesian import BayesianMLP
+
+
+class TestContract(Contract):
+    learner = BayesianMLP()
