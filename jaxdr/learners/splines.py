@@ -14,7 +14,6 @@ from jaxdr.learners.scaling import safe_divide, standardiser
 
 SAMPLE_ROWS = 1024  # enough to place knots; sorting every row would cost more than a fit
 ROUGHEST = 1e6  # waves this much rougher than a covariate's first are rounding noise
-GAMMA = 1.0
 
 
 @record
@@ -54,6 +53,10 @@ class Splines:
             jnp.concatenate([jnp.ones(1 + p, x.dtype), jnp.where(usable, roughness, 1)[dealt]]),
         )
 
+    def owners(self) -> Array:
+        """`[p, d]` whether a column is a function of a covariate."""
+        return self.covariate == jnp.arange(len(self.knots))[:, None]
+
     def columns(self, x: Array) -> Array:
         """The `[d, n]` design."""
         standard = ((x - self.centre) * self.scale).T
@@ -65,8 +68,7 @@ class Splines:
 
     def scores(self, coef: Array, x: Array) -> Array:
         """`coef @ self.columns(x)`, without holding all columns in memory."""
-        owns = self.covariate == jnp.arange(x.shape[1])[:, None]
-        mixes = jnp.einsum("...d,pdt->p...t", coef, owns[..., None] * self.recipe)
+        mixes = jnp.einsum("...d,pdt->p...t", coef, self.owners()[..., None] * self.recipe)
 
         def add(total: Array, of: tuple[Array, Array, Array]) -> tuple[Array, None]:
             mix, values, knots = of
@@ -96,14 +98,13 @@ def _place_knots(ordered: Array, pieces: int) -> tuple[Array, Array]:
 def _terms(values: Array, knots: Array) -> Array:
     """`[..., 2 + pieces, n]`: one, the values, and for each piece a curve that bends only there.
 
-    Every bend has the same integrated squared second derivative.
+    With equal penalties, a piece's change of slope has a prior variance of `sqrt(width)`. The
+    classic smoothing spline has `width`, which is too stiff where skewed covariates crowd.
     """
     values, width = values[..., None, :], jnp.diff(knots)[..., None]
     past = values - knots[..., :-1, None]
     within = jnp.clip(past, 0, width)
-    bends = (
-        within * (past - within / 2) * safe_divide(jnp.ones_like(width), width ** (1 - GAMMA / 2))
-    )
+    bends = within * (past - within / 2) * safe_divide(jnp.ones_like(width), width**0.75)
     return jnp.concatenate([jnp.ones_like(values), values, bends], axis=-2)
 
 

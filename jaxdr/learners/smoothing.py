@@ -1,0 +1,147 @@
+"""Penalised fits that learn their own penalties, by approximate marginal likelihood.
+
+A penalty is the precision of a normal prior. Every Newton step is followed by a Fellner-Schall
+update, which sets the prior variance of a group of coefficients to their sum of squares over the
+degrees of freedom they use. Fits start from zero, so they see nothing but their own rows.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdr.core.tracing import record
+from jaxdr.learners import newton
+from jaxdr.learners.scaling import safe_divide
+
+TUNING_STEPS = 20  # after these the penalties stay put, so that the search cannot cycle
+STEPS = 100
+TOLERANCE = 0.1  # squared length of the last step, in standard errors
+STALE = 0.25  # root mean square change of the scores after which the curvature is renewed
+LEAST_PENALTY = 0.02  # keeps separated and noiseless fits finite
+
+
+@record
+class Prior:
+    """Groups of coefficients that share a variance, arranged in families of like groups."""
+
+    member: Array  # [families, groups, d] ones and zeros; a coefficient in no group is free
+    roughness: Array  # [d] a coefficient's precision relative to its group's
+    pooling: Array  # [fits, families, 1] pull of a family on its groups, in degrees of freedom
+    caution: Any  # [families, 1] what a degree of freedom costs; one is the marginal likelihood
+
+    def penalty(self, variance: Array) -> Array:
+        """`[fits, 1, d]` precisions, from `[fits, families, groups]` variances."""
+        precision = 1 / jnp.clip(variance, 1e-9, 1 / LEAST_PENALTY)
+        return (jnp.tensordot(precision, self.member) * self.roughness)[:, None]
+
+    def update(self, squares: Array, freedom: Array) -> Array:
+        """New penalties, from each coefficient's `[fits, d]` square and degrees of freedom."""
+        by_coefficient = jnp.stack([squares * self.roughness, jnp.maximum(freedom, 0)])
+        size, used = jnp.tensordot(by_coefficient, self.member, (2, 2))
+        used *= self.caution
+        common = safe_divide(size.sum(2, keepdims=True), used.sum(2, keepdims=True))
+        return self.penalty((size + self.pooling * common) / (used + self.pooling))
+
+
+class Search(NamedTuple):
+    """Where each fit stands."""
+
+    coef: Array  # [fits, outputs, d] after the last step
+    step: Array
+    rise: Array  # [fits] the objective's slope along that step, at its start
+    penalty: Array  # [fits, 1, d] under which it was taken
+    next_penalty: Array
+    drift: Array  # [fits] how far the scores have moved since the curvature was taken
+    done: Array
+
+
+def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
+    """`[fits, outputs, d]` coefficients, and `[fits]` whether the search settled.
+
+    The problem's own penalty must be zero, and a regression target standardised in every fit.
+    """
+    mass, outputs, d = problem.mass, problem.y.shape[-2], len(problem.design)
+    zero = jnp.zeros((len(mass), outputs, d), mass.dtype)
+    if problem.classes:
+        curvature = jnp.zeros((len(mass), outputs * d, outputs * d), mass.dtype)
+    else:
+        curvature, moments = problem.hessian(zero), problem.gradient(zero)
+
+    def advance(state: tuple[Search, Array, Array]) -> tuple[Search, Array, Array]:
+        old, curvature, count = state
+        if problem.classes:
+            stale = ~old.done & ((old.drift > STALE) | (count > TUNING_STEPS))
+            curvature = lax.cond(
+                stale.any(),
+                lambda: _select(stale, problem.hessian(old.coef, stale), curvature),
+                lambda: curvature,
+            )
+            slope = problem.gradient(old.coef)
+        else:
+            slope = moments - _times(curvature, old.coef)
+        penalty = newton.stabilised(replace(problem, penalty=old.next_penalty)).penalty
+        step, rise, freedom = _newton_step(curvature, penalty, slope - penalty * old.coef)
+        coef, used = old.coef + step, freedom.sum(1)
+        information = curvature[:, ::d, ::d].trace(axis1=1, axis2=2)
+        if problem.classes:
+            drift = jnp.where(stale, 0, old.drift) + jnp.sqrt(safe_divide(rise, information))
+            noise = jnp.ones_like(mass)
+        else:
+            unexplained = mass - _dot(coef, moments + penalty * coef)
+            drift, noise = old.drift, jnp.maximum(unexplained / jnp.maximum(mass - used, 1), 1e-6)
+        # With few rows to a degree of freedom, the update would run on to a perfect fit.
+        crowding = 1 + safe_divide(used, 2 * information)
+        tuned = prior.update((coef**2).sum(1) / (noise * crowding)[:, None], freedom)
+        tuned = jnp.where(count < TUNING_STEPS, tuned, penalty)
+        done = (rise < TOLERANCE * noise) & (count > 1)
+        new = Search(coef, step, rise, penalty, tuned, drift, done)
+        if problem.classes:
+            overshot = _dot(slope - old.penalty * old.coef, old.step) < -old.rise
+            half = old.step / 2
+            retreat = old._replace(coef=old.coef - half, step=half, rise=old.rise / 2)
+            new = _select(overshot, retreat._replace(drift=unknown), new)
+        return _select(old.done, old, new), curvature, count + 1
+
+    # To begin with, each family's groups together explain about as much as the noise.
+    families, groups, _ = prior.member.shape
+    first = prior.penalty(jnp.full((len(mass), families, groups), 1 / (4 + groups), mass.dtype))
+    unknown = jnp.full_like(mass, jnp.inf)
+    start = Search(zero, zero, unknown, first, first, unknown, jnp.zeros(len(mass), bool))
+    end, *_ = lax.while_loop(
+        lambda state: (state[2] < STEPS) & ~state[0].done.all(),
+        advance,
+        (start, curvature, jnp.int32(0)),
+    )
+    return end.coef, end.done
+
+
+def _newton_step(curvature: Array, penalty: Array, slope: Array) -> tuple[Array, Array, Array]:
+    """The step, the slope along it, and each column's `[fits, d]` degrees of freedom."""
+    identity = jnp.broadcast_to(jnp.eye(curvature.shape[1], dtype=slope.dtype), curvature.shape)
+    hessian = curvature + jnp.tile(penalty, slope.shape[1]) * identity
+    factor = lax.linalg.cholesky(hessian, symmetrize_input=False)
+    root = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    whitened = _times(root, slope)
+    variance = (root**2).sum(1).reshape(slope.shape)
+    return _times(root.mT, whitened), _dot(whitened, whitened), (1 - penalty * variance).sum(1)
+
+
+def _times(matrix: Array, coef: Array) -> Array:
+    return (matrix @ coef.reshape(len(coef), -1, 1)).reshape(coef.shape)
+
+
+def _dot(left: Array, right: Array) -> Array:
+    return (left * right).sum((1, 2))
+
+
+def _select(condition: Array, yes: Any, no: Any) -> Any:
+    """Choose, fit by fit, between two pytrees."""
+
+    def choose(left: Array, right: Array) -> Array:
+        return jnp.where(condition[(..., *[np.newaxis] * (left.ndim - 1))], left, right)
+
+    return jax.tree.map(choose, yes, no)
