@@ -90,13 +90,14 @@ class BayesianMLP(Learner):
 
     hidden: tuple[int, ...] = (16,)
     activation: Activation = jax.nn.silu
-    prior_scale: float = 1.0
+    prior_scale: float = 0.5
     draws: int = 50
     steps: int = 1500
     minibatch: int | None = None
     learning_rate: float = 0.03
     traced = ("prior_scale", "learning_rate")
     differentiable = False
+    symmetric = True
 
     def __post_init__(self) -> None:
         network.check_settings(self, counts=("draws", "steps"))
@@ -167,7 +168,7 @@ class BayesianMLP(Learner):
 def _linear_precision(fit: Fit) -> Array:
     """`[1 + p]` prior precisions of the intercept and the slopes."""
     slopes = fit.linear.shape[1] - 1
-    precision = np.float32([INTERCEPT_PRIOR**-2] + [slopes * SIGNAL_PRIOR**-2] * slopes)
+    precision = np.array([INTERCEPT_PRIOR**-2] + [slopes * SIGNAL_PRIOR**-2] * slopes, np.float32)
     return precision / fit.spread**2
 
 
@@ -180,4 +181,6 @@ def _linear_axes(fit: Fit, precision: Array) -> Array:
     gram = (inputs.T * weight) @ inputs
     # The extra ridge keeps duplicate columns positive definite under float32 rounding.
     factor = jnp.linalg.cholesky(gram + jnp.diag(precision + 1e-4 * gram.diagonal()))
-    return jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(gram), dtype=gram.dtype), lower=True)
+    return jax.scipy.linalg.solve_triangular(
+        factor, jnp.eye(len(gram), dtype=gram.dtype), lower=True
+    )

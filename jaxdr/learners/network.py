@@ -17,15 +17,16 @@ from jax.flatten_util import ravel_pytree
 
 from jaxdr.core.learner import Task
 from jaxdr.core.tracing import record, static
-from jaxdr.learners.glm import GLM
+from jaxdr.learners.glm import GLM, Linear
 from jaxdr.learners.links import as_outputs, mean_of, row_loss
 from jaxdr.learners.scaling import safe_divide, standardiser
 
 T = TypeVar("T")
 Activation = Callable[[Array], Array]
 
+GAIN = 2.0  # spread of a new unit's input: wide enough to reach its activation's bend
 GOLDEN = np.uint32(0x9E3779B9)  # 2**32 over the golden ratio
-PREDICTION_ROWS = 2048  # rows whose hidden units should stay in the CPU's cache
+PREDICTION_ROWS = 512  # rows whose hidden units should stay in the CPU's cache
 
 
 class Network(NamedTuple):
@@ -41,7 +42,8 @@ class Network(NamedTuple):
         outputs, inputs = linear.shape
         shapes = [(width, 1 + before) for before, width in pairwise((inputs - 1, *hidden))]
         layers = tuple(
-            jax.random.normal(jax.random.fold_in(key, depth), shape, linear.dtype) / shape[1] ** 0.5
+            jax.random.normal(jax.random.fold_in(key, depth), shape, linear.dtype)
+            * (GAIN / shape[1] ** 0.5)
             for depth, shape in enumerate(shapes)
         )
         return Network(linear, layers, jnp.zeros((outputs, *(hidden[-1:] or (0,))), linear.dtype))
@@ -74,10 +76,13 @@ class Sample:
         )
         return Sample(inputs, outputs, weight, self.classes)
 
+    def row_losses(self, network: Network, activation: Activation) -> Array:
+        """`[n]` unweighted losses."""
+        return row_loss(network.scores(self.inputs, activation), self.outputs, self.classes)
+
     def loss(self, network: Network, activation: Activation) -> Array:
         """The weighted sum of the rows' losses."""
-        scores = network.scores(self.inputs, activation)
-        return (self.weight * row_loss(scores, self.outputs, self.classes)).sum()
+        return (self.weight * self.row_losses(network, activation)).sum()
 
 
 @record
@@ -143,8 +148,6 @@ class Networks:
     def predict(self, x: Array, activation: Activation, keep: Callable[[Array], Array]) -> Array:
         """Predictions for every fit; `keep` may reduce their last axis, which is of networks."""
         inputs = _inputs(x, self.centre, self.scale)
-        count = self.parameters.linear.shape[1]
-        block = max(1, PREDICTION_ROWS // count)
 
         def of_fit(fit: tuple[Network, Array, Array]) -> Array:
             networks, origin, unit = fit
@@ -154,7 +157,7 @@ class Networks:
                 means = keep(mean_of(scores(networks), self.classes))
                 return origin + unit * (means if self.classes > 2 else means[0])
 
-            return lax.map(of_row, inputs, batch_size=block)
+            return lax.map(of_row, inputs, batch_size=PREDICTION_ROWS)
 
         return _each(of_fit, (self.parameters, self.origin, self.unit))
 
@@ -174,7 +177,8 @@ def _each(function: Callable[[Any], Any], items: Any) -> Any:
 
 def _linear_model(weight: Array, columns: int) -> GLM:
     """`GLM`, with a firmer penalty where there are few rows per column."""
-    return GLM(jnp.maximum(GLM.penalty, columns**2 / jnp.maximum(weight.sum(), 1)))
+    penalty: Any = jnp.maximum(GLM.penalty, columns**2 / jnp.maximum(weight.sum(), 1))
+    return GLM(penalty)
 
 
 def prepare(x: Array, weight: Array, classes: int) -> Any:
@@ -186,12 +190,15 @@ def prepare(x: Array, weight: Array, classes: int) -> Any:
     return _inputs(x, centre, scale), centre, scale, linear
 
 
-def train_all(train: Callable[[Fit], tuple[Network, Array]], task: Task) -> Networks:
-    """Fit the linear models, and `train` from each: a stack of networks, and whether it settled."""
+def train_all(train: Callable[..., tuple[Network, Array]], task: Task, *others: Task) -> Networks:
+    """Fit the linear models, and `train` from each: a stack of networks, and whether it settled.
+
+    `train` takes a `Fit`, and then that fit's linear coefficients under each of the other tasks.
+    """
     inputs, centre, scale, shared = task.shared
     weights, classes = task.weights, task.classes
-    model = _linear_model(task.weight, task.x.shape[1]).fit(replace(task, shared=shared))
-    intercept = model.intercept + model.slopes @ centre
+    glm = _linear_model(task.weight, task.x.shape[1])
+    models = [glm.fit(replace(each, shared=shared)) for each in (task, *others)]
     y = jnp.where(weights > 0, task.y, 0)
     if classes:
         origin = jnp.zeros(len(y), y.dtype)
@@ -202,21 +209,25 @@ def train_all(train: Callable[[Fit], tuple[Network, Array]], task: Task) -> Netw
         origin = (share * y).sum(1)
         spread, unit = (
             jnp.sqrt((share * (y - fitted) ** 2).sum(1))
-            for fitted in (origin[:, None], model.predict(task.x))
+            for fitted in (origin[:, None], models[0].predict(task.x))
         )
         unit = jnp.maximum(unit, 1e-3 * spread)
         y = jnp.where(weights > 0, safe_divide(y - origin[:, None], unit[:, None]), 0)
-    linear = jnp.dstack([intercept - origin[:, None], safe_divide(model.slopes, scale)])
-    linear = safe_divide(linear, unit[:, None, None])
-    spread = jnp.maximum(safe_divide(spread, unit), 1)
+        spread = jnp.maximum(safe_divide(spread, unit), 1)
 
-    def one(fit: tuple[Array, ...]) -> Any:
+    def standardised(model: Linear) -> Array:
+        intercept = model.intercept + model.slopes @ centre - origin[:, None]
+        coef = jnp.dstack([intercept, safe_divide(model.slopes, scale)])
+        return safe_divide(coef, unit[:, None, None])
+
+    def one(fit: tuple[Array, ...]) -> tuple[Network, Array]:
         key, inner, *values = fit
-        y, weight, linear, spread = (value.astype(jnp.float32) for value in values)
+        y, weight, spread, linear, *rest = (value.astype(jnp.float32) for value in values)
         sample = Sample(inputs, as_outputs(y, classes), weight, classes)
-        return train(Fit(key, sample, inner, linear, spread))
+        return train(Fit(key, sample, inner, linear, spread), *rest)
 
-    parameters, converged = _each(one, (task.keys, task.inner, y, weights, linear, spread))
+    fits = (task.keys, task.inner, y, weights, spread, *map(standardised, models))
+    parameters, converged = _each(one, fits)
     return Networks(parameters, converged, centre, scale, origin, unit, classes)
 
 
@@ -235,10 +246,12 @@ def is_finite(parameters: Any) -> Array:
     return jnp.isfinite(ravel_pytree(parameters)[0]).all()
 
 
-def check_settings(learner: Any, counts: tuple[str, ...]) -> None:
+def check_settings(
+    learner: Any, counts: tuple[str, ...], may_be_zero: tuple[str, ...] = ()
+) -> None:
     """Validate a neural learner, and put its settings in the form in which they compare equal.
 
-    The settings named in `counts` are positive integers, and traced ones positive numbers.
+    The settings named in `counts` are positive integers, and other traced ones are numbers.
     """
     hidden = learner.hidden
     if not isinstance(hidden, tuple | list) or not all(map(_is_count, hidden)):
@@ -252,10 +265,12 @@ def check_settings(learner: Any, counts: tuple[str, ...]) -> None:
         if not _is_count(value := getattr(learner, name)):
             raise ValueError(f"{name} must be a positive integer, not {value!r}.")
     for name in learner.traced:
-        if isinstance(value := getattr(learner, name), Array):
+        if isinstance(value := getattr(learner, name), Array) or name in counts:
             continue
-        if not isinstance(value, Real) or not 0 < float(value) < np.inf:
-            raise ValueError(f"{name} must be a positive number, not {value!r}.")
+        valid = isinstance(value, Real) and 0 <= float(value) < np.inf
+        if not valid or (value == 0 and name not in may_be_zero):
+            wanted = "zero or more" if name in may_be_zero else "a positive number"
+            raise ValueError(f"{name} must be {wanted}, not {value!r}.")
         object.__setattr__(learner, name, float(value))
 
 
