@@ -10,6 +10,7 @@ from jaxdr.core.learner import Learner, Task
 from jaxdr.core.tracing import record, static
 from jaxdr.learners import newton
 from jaxdr.learners.links import as_outputs, as_predictions
+from jaxdr.learners.perfit import target_moments
 from jaxdr.learners.scaling import safe_divide
 from jaxdr.learners.smoothing import Prior, smooth_fit
 from jaxdr.learners.splines import Splines
@@ -84,9 +85,7 @@ class GAM(Learner):
         prior = _prior(splines, problem.mass)
         if task.classes:
             return Additive(splines, *smooth_fit(problem, prior), task.classes)
-        share = safe_divide(weights, weights.sum(1, keepdims=True))[:, None]
-        centre = (share * y).sum(2, keepdims=True)
-        spread = jnp.sqrt((share * (y - centre) ** 2).sum(2, keepdims=True))
+        centre, spread = target_moments(y, weights)
         standard = replace(problem, y=safe_divide(y - centre, spread))
         coef, converged = smooth_fit(standard, prior)
         return Additive(splines, (coef * spread).at[..., :1].add(centre), converged, 0)

@@ -6,15 +6,15 @@ degrees of freedom they use. Fits start from zero, so they see nothing but their
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxdr.core.tracing import record
 from jaxdr.learners import newton
+from jaxdr.learners.perfit import dot, select
 from jaxdr.learners.scaling import safe_divide
 
 TUNING_STEPS = 20  # after these the penalties stay put, so that the search cannot cycle
@@ -31,12 +31,14 @@ class Prior:
     member: Array  # [families, groups, d] ones and zeros; a coefficient in no group is free
     roughness: Array  # [d] a coefficient's precision relative to its group's
     pooling: Array  # [fits, families, 1] pull of a family on its groups, in degrees of freedom
-    caution: Any  # [families, 1] what a degree of freedom costs; one is the marginal likelihood
+    caution: (
+        ArrayLike  # [families, 1] what a degree of freedom costs; one is the marginal likelihood
+    )
 
     def penalty(self, variance: Array) -> Array:
         """`[fits, 1, d]` precisions, from `[fits, families, groups]` variances."""
-        precision = 1 / jnp.clip(variance, 1e-9, 1 / LEAST_PENALTY)
-        return (jnp.tensordot(precision, self.member) * self.roughness)[:, None]
+        precision = jnp.tensordot(1 / jnp.maximum(variance, 1e-9), self.member) * self.roughness
+        return jnp.where(precision > 0, jnp.maximum(precision, LEAST_PENALTY), 0)[:, None]
 
     def update(self, squares: Array, freedom: Array) -> Array:
         """New penalties, from each coefficient's `[fits, d]` square and degrees of freedom."""
@@ -77,7 +79,7 @@ def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
             stale = ~old.done & ((old.drift > STALE) | (count > TUNING_STEPS))
             curvature = lax.cond(
                 stale.any(),
-                lambda: _select(stale, problem.hessian(old.coef, stale), curvature),
+                lambda: select(stale, problem.hessian(old.coef, stale), curvature),
                 lambda: curvature,
             )
             slope = problem.gradient(old.coef)
@@ -91,7 +93,7 @@ def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
             drift = jnp.where(stale, 0, old.drift) + jnp.sqrt(safe_divide(rise, information))
             noise = jnp.ones_like(mass)
         else:
-            unexplained = mass - _dot(coef, moments + penalty * coef)
+            unexplained = mass - dot(coef, moments + penalty * coef)
             drift, noise = old.drift, jnp.maximum(unexplained / jnp.maximum(mass - used, 1), 1e-6)
         # With few rows to a degree of freedom, the update would run on to a perfect fit.
         crowding = 1 + safe_divide(used, 2 * information)
@@ -100,11 +102,11 @@ def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
         done = (rise < TOLERANCE * noise) & (count > 1)
         new = Search(coef, step, rise, penalty, tuned, drift, done)
         if problem.classes:
-            overshot = _dot(slope - old.penalty * old.coef, old.step) < -old.rise
+            overshot = dot(slope - old.penalty * old.coef, old.step) < -old.rise
             half = old.step / 2
             retreat = old._replace(coef=old.coef - half, step=half, rise=old.rise / 2)
-            new = _select(overshot, retreat._replace(drift=unknown), new)
-        return _select(old.done, old, new), curvature, count + 1
+            new = select(overshot, retreat._replace(drift=unknown), new)
+        return select(old.done, old, new), curvature, count + 1
 
     # To begin with, each family's groups together explain about as much as the noise.
     families, groups, _ = prior.member.shape
@@ -127,21 +129,8 @@ def _newton_step(curvature: Array, penalty: Array, slope: Array) -> tuple[Array,
     root = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
     whitened = _times(root, slope)
     variance = (root**2).sum(1).reshape(slope.shape)
-    return _times(root.mT, whitened), _dot(whitened, whitened), (1 - penalty * variance).sum(1)
+    return _times(root.mT, whitened), dot(whitened, whitened), (1 - penalty * variance).sum(1)
 
 
 def _times(matrix: Array, coef: Array) -> Array:
     return (matrix @ coef.reshape(len(coef), -1, 1)).reshape(coef.shape)
-
-
-def _dot(left: Array, right: Array) -> Array:
-    return (left * right).sum((1, 2))
-
-
-def _select(condition: Array, yes: Any, no: Any) -> Any:
-    """Choose, fit by fit, between two pytrees."""
-
-    def choose(left: Array, right: Array) -> Array:
-        return jnp.where(condition[(..., *[np.newaxis] * (left.ndim - 1))], left, right)
-
-    return jax.tree.map(choose, yes, no)
