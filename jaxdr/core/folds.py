@@ -131,3 +131,16 @@ def _shuffle(key: Array, units: Units, repeats: Array) -> Array:
 
     start = jnp.broadcast_to(units.rank, (len(repeats), len(size)))
     return jax.lax.scan(swap_or_not, start, _mix(seed + rounds[:, None, None]))[0]
+
+
+@compiled()
+def resampled(split: Split, units: Units, like: Array) -> Split:
+    """The split with Bayesian bootstrap weights, which never leave an arm without rows."""
+
+    def draw(repeat: Array) -> Array:
+        key = jax.random.fold_in(jax.random.fold_in(split.key, 2**31), repeat.astype(jnp.uint32))
+        return jax.random.exponential(key, units.rank.shape, jnp.float32).astype(like.dtype)
+
+    multipliers = jax.vmap(draw)(split.repeats)
+    of_row = slice(None) if units.of_row is None else units.of_row
+    return replace(split, resample=multipliers[:, of_row])

@@ -114,12 +114,15 @@ class Learner:
     Attributes:
         traced: names of the attributes that may be arrays.
         differentiable: whether `jax.grad` through `fit` is right. If not, it raises.
+        symmetric: whether the order and the signs of the columns mean nothing to it. It then
+            gets them in a canonical form, so that they cannot reach its random choices either.
         on_host: whether the fits run outside JAX.
         draws: how many posterior draws `predict_draws` gives; 0 without a posterior.
     """
 
     traced: ClassVar[tuple[str, ...]] = ()
     differentiable: ClassVar[bool] = True
+    symmetric: bool = False
     on_host: bool = False
     draws: int = 0
 
@@ -163,9 +166,13 @@ class Learner:
         """How many fits of this size train best together on a CPU."""
         return 1 + 50_000 // rows
 
+    def objection(self, classes: int, weighted: bool) -> str | None:
+        """Why this learner cannot fit such a target, if it cannot."""
+        return None
+
     def train(self, task: Task) -> Any:
         """`prepare`, then `fit`: the way to call a learner by hand."""
-        shared = self.prepare(task.x, jnp.atleast_2d(task.y)[0], task.weight, task.classes)
+        shared = self.share(task.x, jnp.atleast_2d(task.y)[0], task.weight, task.classes)
         return self.fit(replace(task, shared=shared))
 
     @compiled("classes")
@@ -196,3 +203,19 @@ class Learner:
             jnp.broadcast_to(self.converged(state), fits),
             tuple(ask(self.predict_draws, query) for query in queries) if self.draws else None,
         )
+
+
+class QueryLearner(Learner):
+    """A learner that defines `answer` itself, since it must know the rows before it trains."""
+
+    def fit(self, task: Task) -> Task:
+        return task
+
+    def predict(self, state: Task, x: Array) -> Array:
+        repeats, per_repeat = len(state.split.repeats), len(state.trains)
+        every_fit = tuple((fit,) * state.split.count for fit in range(per_repeat))
+        query = Query(
+            x, np.zeros((1, 0), x.dtype), np.zeros((repeats, len(x)), np.int32), every_fit
+        )
+        predictions = self.answer(state, (query,)).predictions[0][0].swapaxes(0, 1)
+        return predictions.reshape(-1, *predictions.shape[2:])

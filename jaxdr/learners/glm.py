@@ -61,6 +61,7 @@ class GLM(Learner):
 
     penalty: float = 0.16
     traced = ("penalty",)
+    symmetric = True
 
     def __post_init__(self) -> None:
         if isinstance(self.penalty, int | float):

@@ -1,0 +1,1 @@
+"""The three entries that take a data frame, and the fits that they return."""

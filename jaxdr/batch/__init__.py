@@ -1,0 +1,1 @@
+"""Run a function over repeats or replicates: chunks, devices and progress."""

@@ -1,0 +1,83 @@
+"""All the nuisance functions of an analysis, cross-fitted on the same folds."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdr.core.crossfit import Regression
+from jaxdr.core.folds import Split
+from jaxdr.core.tracing import compiled, record
+
+Models = dict[str, tuple[Regression, ...]]
+
+
+@record
+class Nuisances:
+    """Out-of-fold predictions for a chunk of repeats, by name, as the learners left them."""
+
+    answers: dict[str, tuple[Array, ...]]
+    draws: dict[str, tuple[Array, ...]]
+    folds: Array  # [repeats, n]
+    resample: Array | None = None  # [repeats, n] multipliers of the weights, in a bootstrap
+
+    def columns(self) -> dict[str, Any]:
+        """`[repeats, k, n]` arrays, with a column per arm, class or target; NumPy or JAX."""
+        columns = {name: _columns(parts) for name, parts in self.answers.items()}
+        return {**columns, "fold": self.folds[:, None]}
+
+    def drawn_columns(self) -> dict[str, Array]:
+        """`[repeats, draws, k, n]` arrays, for the nuisances that have a posterior."""
+        return {name: jax.vmap(_columns, -1, 1)(parts) for name, parts in self.draws.items()}
+
+
+def _columns(parts: tuple[Any, ...]) -> Any:
+    if parts[0].ndim == 5:
+        return parts[0][0, 0].swapaxes(1, 2)
+    return (
+        parts[0].__array_namespace__().concat([part[:, 0].swapaxes(0, 1) for part in parts], axis=1)
+    )
+
+
+def all_arms(propensity: Any) -> Any:
+    """`[arms, n]` probabilities, where two arms are stored as the second one's alone."""
+    if len(propensity) > 1:
+        return propensity
+    xp = propensity.__array_namespace__()
+    return xp.where(xp.arange(2)[:, None] == 0, 1 - propensity, propensity)
+
+
+def cross_fit(models: Models, split: Split) -> tuple[Nuisances, dict[str, Any]]:
+    """Predictions, and for each name a list of `(converged, members)` with repeats first.
+
+    The learned instrument's `first_stage_mean` regresses each fit of `first_stage` on the
+    covariates, so its target differs from fit to fit.
+    """
+    predictions, draws, status = {}, {}, {}
+    learns_instrument = "first_stage_mean" in models
+    targets = None
+    for salt, name in enumerate(sorted(models)):
+        nested = learns_instrument and name == "first_stage"
+        changes = {"y": targets} if name == "first_stage_mean" else {}
+        answers = [
+            replace(regression, salt=salt, **changes).cross_fit(split, every_fit=nested)
+            for regression in models[name]
+        ]
+        if nested:
+            targets = _per_fit(answers[0].predictions[1])
+        predictions[name] = tuple(answer.predictions[0] for answer in answers)
+        if drawn := [answer.draws[0] for answer in answers if answer.draws]:
+            shape = drawn[0].shape  # a constant arm has no posterior, and repeats its prediction
+            draws[name] = tuple(
+                answer.draws[0] if answer.draws else jnp.broadcast_to(point[..., None], shape)
+                for answer, point in zip(answers, predictions[name], strict=True)
+            )
+        status[name] = [(answer.converged, answer.members) for answer in answers]
+    return Nuisances(predictions, draws, split.folds, split.resample), status
+
+
+@compiled()
+def _per_fit(predictions: Array) -> Array:
+    return predictions[0].swapaxes(0, 1).reshape(-1, predictions.shape[-1])

@@ -1,0 +1,1 @@
+"""Simulation studies, and designs with known truths."""
