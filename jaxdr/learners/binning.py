@@ -1,6 +1,5 @@
 """Covariates as bin numbers, and the few thresholds that each round of boosting tries."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +9,7 @@ from jaxdr.core.tracing import record
 MOST_BINS = 256
 SAMPLE_ROWS = 4096  # quantiles come from at most this many rows
 SCHEDULE_ROUNDS = 64  # the candidates repeat after this many rounds
-GOLDEN = (5**0.5 - 1) / 2
+GOLDEN = (5**0.5 - 1) / 2  # its multiples fill the unit interval most evenly
 
 
 @record
@@ -23,35 +22,58 @@ class Bins:
     cuts: Array  # [SCHEDULE_ROUNDS, candidates]
 
     @staticmethod
-    def of(x: Array, weight: Array, candidates: int) -> "Bins":
+    def of(x: Array, weight: Array) -> "Bins":
         """Bin `x`, whose rows must be in random order if there are many."""
-        quantiles = _quantiles(x, weight > 0)
+        p = x.shape[1]
+        # About three cuts a column, and one short of a multiple of the CPU's vector width.
+        candidates = max(min(16 * (p // 5 + 1), 256) - 1, 31, p)
+        quantiles = _quantiles(_by_column(x), weight > 0)
         edges = quantiles[:, :-1] / 2 + quantiles[:, 1:] / 2
         return Bins(edges, encode(edges, x), *_schedule(quantiles, candidates))
+
+    @property
+    def count(self) -> int:
+        """How many bins a column can have."""
+        return self.edges.shape[1] + 1
+
+    def candidates(self, turn: Array) -> tuple[Array, Array]:
+        """The columns and cuts that round `turn` tries."""
+        return self.columns[turn % SCHEDULE_ROUNDS], self.cuts[turn % SCHEDULE_ROUNDS]
 
 
 def encode(edges: Array, x: Array) -> Array:
     """`[p, n]`, how many of its column's edges each value of `x` exceeds."""
-    return jax.vmap(jnp.searchsorted, (0, 1))(edges, x).astype(jnp.uint8)
+    return lax.map(lambda pair: jnp.searchsorted(*pair).astype(jnp.uint8), (edges, _by_column(x)))
 
 
-def _quantiles(x: Array, used: Array) -> Array:
+def _by_column(x: Array) -> Array:
+    """`[p, n]`, with a constant standing in if there are no covariates."""
+    return x.T if x.shape[1] else jnp.zeros((1, len(x)), x.dtype)
+
+
+def _quantiles(columns: Array, used: Array) -> Array:
     """`[p, bins]` evenly spaced order statistics of the used rows, from least to greatest."""
-    bins = int(np.clip(len(x) // 4, 2, MOST_BINS))
-    columns = jnp.where(used, x.T, jnp.inf)
-    ranks = np.linspace(0, 1, bins, dtype=np.float32) * (used[:SAMPLE_ROWS].sum() - 1)
-    quantiles = lax.sort(columns[:, :SAMPLE_ROWS], is_stable=False)[:, ranks.round().astype(int)]
-    if len(x) <= SAMPLE_ROWS:
+    n = len(used)
+    levels = np.linspace(0, 1, np.clip(n // 4, 2, MOST_BINS), dtype=np.float32)
+    ranks = (levels * (used[:SAMPLE_ROWS].sum() - 1)).round().astype(jnp.int32)
+    unused_last = jnp.where(used, columns, jnp.inf)
+    quantiles = lax.sort(unused_last[:, :SAMPLE_ROWS], is_stable=False)[:, ranks]
+    if n <= SAMPLE_ROWS:
         return quantiles
     # The sample may miss the rare level of an indicator.
-    least, greatest = columns.min(1), jnp.where(used, x.T, -jnp.inf).max(1)
-    return jnp.minimum(quantiles, greatest[:, None]).at[:, 0].set(least).at[:, -1].set(greatest)
+    least = unused_last.min(1, keepdims=True)
+    greatest = jnp.where(used, columns, -jnp.inf).max(1, keepdims=True)
+    return jnp.hstack([least, jnp.minimum(quantiles[:, 1:-1], greatest), greatest])
 
 
 def _schedule(quantiles: Array, candidates: int) -> tuple[Array, Array]:
-    """Each round's columns and cuts: a systematic sample of the gaps between distinct values."""
+    """Each round's columns and cuts: a systematic sample of the gaps between distinct values.
+
+    A gap's chance grows with the rows tied on either side of it, up to certainty. So an indicator
+    takes one slot in every round, and a continuous column gets a grid that shifts each time.
+    """
     gap = quantiles[:, 1:] > quantiles[:, :-1]
-    ties = (quantiles[:, :, None] == quantiles[:, None]).sum(1, dtype=jnp.float32)
+    ties = lax.map(lambda values: (values[:, None] == values).sum(0, dtype=jnp.float32), quantiles)
     importance = jnp.where(gap, jnp.maximum(ties[:, 1:], ties[:, :-1]), 0).ravel()
 
     def fill_slots(_: Array, chance: Array) -> Array:
