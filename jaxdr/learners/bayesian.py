@@ -168,7 +168,7 @@ class BayesianMLP(Learner):
 def _linear_precision(fit: Fit) -> Array:
     """`[1 + p]` prior precisions of the intercept and the slopes."""
     slopes = fit.linear.shape[1] - 1
-    precision = np.array([INTERCEPT_PRIOR**-2] + [slopes * SIGNAL_PRIOR**-2] * slopes, np.float32)
+    precision = jnp.array([INTERCEPT_PRIOR**-2] + [slopes * SIGNAL_PRIOR**-2] * slopes, "float32")
     return precision / fit.spread**2
 
 
