@@ -47,7 +47,7 @@ class GAM(Learner):
     Args:
         basis: spline columns per covariate, on average. The default grows with the rows and
             falls with the covariates: about 11 for one covariate and 200 rows, 4 for ten and
-            2,000, and 6 for twenty and 200,000. Raise it for curves with many turns.
+            2,000, and 5 for twenty and 200,000. Raise it for curves with many turns.
     """
 
     basis: int | None = None
@@ -60,7 +60,7 @@ class GAM(Learner):
 
     def _size(self, rows: int, columns: int) -> tuple[int, int]:
         """The number of spline columns in all, and the most that one covariate may take."""
-        alone = round(4.5 * rows ** (1 / 6))
+        alone = min(round(4.5 * rows ** (1 / 6)), 30)
         if self.basis:
             return self.basis * columns, max(self.basis, alone)
         return min(max(round(alone * columns**0.4), columns), rows // 2), alone
@@ -104,7 +104,7 @@ def _with_a_column(x: Array) -> Array:
 
 def _prior(splines: Splines, mass: Array) -> Prior:
     """One variance for each covariate's slope and one for its curve; the intercept is free."""
-    p, d, dtype = len(splines.knots), len(splines.covariate), splines.knots.dtype
+    p, d, dtype = len(splines.knots), len(splines.roughness), splines.knots.dtype
     family = np.repeat([-1, 0, 1], [1, p, d - p - 1])
     member = (family == np.arange(2)[:, None, None]) & splines.owners()
     pooling, caution = np.array([POOLING, CAUTION], dtype)[..., None]

@@ -31,9 +31,9 @@ class Lasso(Learner):
 
     Args:
         penalty: scikit-learn's `alpha`, or `1 / (C * rows)` for classes. By default every fit
-            chooses among 24 values by the corrected Akaike criterion (AICc) of its own training
-            rows, with a numeric target standardised. That criterion takes rows as independent,
-            so with strongly dependent clusters it penalises too little.
+            chooses among 24 values by generalised cross-validation on its own training rows,
+            with a numeric target standardised. That needs no inner folds, but takes rows as
+            independent, so with strongly dependent clusters it penalises too little.
         l1_ratio: the lasso's share of the penalty, from 0 (ridge) to 1.
     """
 
@@ -129,7 +129,10 @@ class Menu(NamedTuple):
         return costs[np.arange(len(coef)), choice]
 
     def criterion(self, model: Quadratic, path: Array) -> Array:
-        """`[fits, penalties]` AICc, up to a constant, counting rows by their effective number."""
+        """`[fits, penalties]` generalised cross-validation, on the scale of a deviance.
+
+        With many rows it is Akaike's criterion. Weighted rows count by their effective number.
+        """
         weights, mass = self.problem.weights, self.problem.mass[:, None]
         rows = jnp.maximum(safe_divide(mass**2, (weights**2).sum(1, keepdims=True)), 1)
         change = 2 * model.loss(path) / mass
@@ -140,7 +143,9 @@ class Menu(NamedTuple):
         active = ((path != 0) * self.slopes).sum(1)
         middle = (1 + safe_divide(self.ridge[:, 0], model.diagonal[:, 0]) + active / room) / 2
         used = 1 + active / (middle + jnp.sqrt(jnp.maximum(middle**2 - active / room, 0)))
-        return rows * misfit + 2 * used * room / jnp.maximum(room - used - 1, 1e-6)
+        # A lasso's count moves in jumps, so a fit that nearly interpolates could win by luck.
+        used *= 1 + 0.1 * safe_divide(self.lasso, self.lasso + self.ridge)[:, 0]
+        return rows * misfit - 2 * room * jnp.log(jnp.maximum(1 - used / room, 1e-9))
 
     def solve(
         self, model: Quadratic, start: Array, skip: Array | bool = False, held: Array | int = -1
@@ -153,7 +158,7 @@ class Menu(NamedTuple):
         def judge(path: Array, error: Array) -> tuple[Array, Array]:
             choice = jnp.where(held < 0, self.criterion(model, path).argmin(1), held)
             spare = np.arange(path.shape[2]) > choice[:, None] + LOOK_AHEAD
-            return choice, (spare | (error <= self.tolerance)).all(1)
+            return choice, jnp.all(spare | (error <= self.tolerance), axis=1)
 
         penalties = self.slopes * self.lasso, self.slopes * self.ridge
         path, choice, done = descend(model, *penalties, start, jnp.full(len(start), skip), judge)

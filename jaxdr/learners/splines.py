@@ -23,8 +23,8 @@ class Splines:
     centre: Array  # [p]
     scale: Array  # [p]
     knots: Array  # [p, pieces + 1] in standard units
-    covariate: Array  # [d] of which each column is a function
-    recipe: Array  # [d, 2 + pieces] each column as a mix of that covariate's `_terms`
+    recipe: Array  # [p, 1 + pieces, 2 + pieces] a covariate's line and waves, from its `_terms`
+    place: Array  # [p, 1 + pieces] the columns they fill; `d` or more for those left out
     roughness: Array  # [d] of a wave, relative to its covariate's first; otherwise one
 
     @staticmethod
@@ -39,44 +39,47 @@ class Splines:
         sample = lax.sort(((x[_spread_rows(weight)] - centre) * scale).T, is_stable=False)
         knots, distinct = _place_knots(sample, pieces)
         recipe, roughness = _rotate(_terms(sample, knots))
-        turn = np.arange(pieces)
-        usable = (turn < distinct[:, None] - 2) & (roughness > 0) & (roughness < ROUGHEST)
-        queue = jnp.argsort(~usable.T.ravel(), stable=True)[:waves]
-        dealt = queue % p, queue // p
-        linear = np.eye(2 + pieces, dtype=x.dtype)[[0] + [1] * p]
+        usable = (np.arange(pieces) < distinct[:, None] - 2) & (roughness < ROUGHEST)
+        d = 1 + p + waves
+        place = jnp.where(usable, p + jnp.cumsum(usable.T).reshape(pieces, p).T, d)
+        line = np.broadcast_to(np.eye(2 + pieces, dtype=x.dtype)[1], (p, 1, 2 + pieces))
         return Splines(
             centre,
             scale,
             knots,
-            jnp.concatenate([np.r_[0, :p].astype(queue.dtype), dealt[0]]),
-            jnp.vstack([linear, jnp.where(usable[..., None], recipe, 0)[dealt]]),
-            jnp.concatenate([jnp.ones(1 + p, x.dtype), jnp.where(usable, roughness, 1)[dealt]]),
+            jnp.hstack([line, jnp.where(usable[..., None], recipe, 0)]),
+            jnp.hstack([np.arange(1, 1 + p)[:, None], place]),
+            jnp.ones(d, x.dtype).at[place].set(roughness, mode="drop"),
         )
 
     def owners(self) -> Array:
         """`[p, d]` whether a column is a function of a covariate."""
-        return self.covariate == jnp.arange(len(self.knots))[:, None]
+        return (self.place[..., None] == np.arange(len(self.roughness))).any(1)
 
     def columns(self, x: Array) -> Array:
         """The `[d, n]` design."""
-        standard = ((x - self.centre) * self.scale).T
 
-        def column(of: tuple[Array, Array]) -> Array:
-            return of[1] @ _terms(standard[of[0]], self.knots[of[0]])
+        def fill(design: Array, of: tuple[Array, ...]) -> tuple[Array, None]:
+            place, recipe, values, knots = of
+            return design.at[place].set(recipe @ _terms(values, knots), mode="drop"), None
 
-        return lax.map(column, (self.covariate, self.recipe))
+        constant = jnp.zeros((len(self.roughness), len(x)), x.dtype).at[0].set(1)
+        return lax.scan(fill, constant, (self.place, self.recipe, self._standard(x), self.knots))[0]
 
     def scores(self, coef: Array, x: Array) -> Array:
         """`coef @ self.columns(x)`, without holding all columns in memory."""
-        mixes = jnp.einsum("...d,pdt->p...t", coef, self.owners()[..., None] * self.recipe)
 
-        def add(total: Array, of: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        def add(total: Array, of: tuple[Array, ...]) -> tuple[Array, None]:
             mix, values, knots = of
             return total + mix @ _terms(values, knots), None
 
-        standard = ((x - self.centre) * self.scale).T
-        zero = jnp.zeros((*coef.shape[:-1], len(x)), coef.dtype)
-        return lax.scan(add, zero, (mixes, standard, self.knots))[0]
+        own = jnp.take(coef, self.place, axis=-1, fill_value=0)
+        mixes = jnp.einsum("...pw,pwt->p...t", own, self.recipe)
+        constant = jnp.repeat(coef[..., :1], len(x), axis=-1)
+        return lax.scan(add, constant, (mixes, self._standard(x), self.knots))[0]
+
+    def _standard(self, x: Array) -> Array:
+        return ((x - self.centre) * self.scale).T
 
 
 def _spread_rows(weight: Array) -> Array:
@@ -116,7 +119,7 @@ def _rotate(terms: Array) -> tuple[Array, Array]:
     slope = safe_divide(bends @ line.mT, line @ line.mT)
     bends -= slope * line
     variance, axes = jnp.linalg.eigh(bends @ bends.mT / terms.shape[-1], symmetrize_input=False)
-    variance = jnp.maximum(variance[:, ::-1], 0)
-    mix = safe_divide(axes.mT[:, ::-1], jnp.sqrt(variance)[..., None])
+    variance = jnp.maximum(variance[:, ::-1], 1e-30)
+    mix = axes.mT[:, ::-1] / jnp.sqrt(variance)[..., None]
     trend = jnp.concatenate([mean[:, 1:] - slope * mean[:, :1], slope], axis=-1)
-    return jnp.concatenate([-mix @ trend, mix], axis=-1), safe_divide(variance[:, :1], variance)
+    return jnp.concatenate([-mix @ trend, mix], axis=-1), variance[:, :1] / variance

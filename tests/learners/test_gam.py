@@ -99,7 +99,7 @@ def test_columns_go_to_covariates_with_values_to_spare():
     z = noise(3000, 5)
     x = np.column_stack([z[:, 0] > 0, np.digitize(z[:, 1], [-1, 1]), 0 * z[:, 2], z[:, 3:]])
     splines = jax.jit(Splines.of, static_argnums=(2, 3))(x, np.ones(3000), 13, 10)
-    np.testing.assert_array_equal(np.bincount(splines.covariate[6:]), [0, 1, 0, 6, 6])
+    np.testing.assert_array_equal(splines.owners()[:, 6:].sum(1), [0, 1, 0, 6, 6])
     coef = noise(2, 19)
     np.testing.assert_allclose(splines.scores(coef, x), coef @ splines.columns(x), atol=1e-10)
 
