@@ -161,7 +161,7 @@ class Boosting(Learner):
             raise ValueError(f"penalty must be positive and finite, not {self.penalty}.")
 
     def batch_size(self, rows: int, columns: int) -> int:
-        return min(25, 20_000 // rows)
+        return min(25, 12_000 // rows)
 
     def prepare(self, x: Array, y: Array, weight: Array, classes: int) -> tuple[Bins, Array | None]:
         if len(x) <= SAMPLE_ROWS:
