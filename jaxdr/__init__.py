@@ -9,6 +9,7 @@ from jaxdr.batch.cache import cache_compilations
 from jaxdr.batch.sizing import Compute
 from jaxdr.data.errors import DataError, InferenceWarning, OverlapWarning
 from jaxdr.report.plots import forest
+from jaxdr.simulation import designs
 from jaxdr.simulation.simulate import Simulation, simulate
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "TreatmentFit",
     "cache_compilations",
     "core",
+    "designs",
     "forest",
     "instrumental",
     "learners",

@@ -48,12 +48,12 @@ class Task:
         """`[fits, n]` training weights. The target of a row with zero weight must not matter."""
         split = self.split
         weight = self.weight if split.resample is None else (self.weight * split.resample)[:, None]
-        trains = jnp.asarray(np.pad(self.trains, ((0, 0), (0, 1))), self.x.dtype)
-        fit = jnp.arange(len(self.trains))[:, None]
-        included = trains.at[fit, split.folds[:, None]].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        return (weight * included).reshape(-1, len(self.x))
+        # A fit's folds are the bits of a few words: shifting is far faster than a table look-up.
+        trains = np.pad(self.trains, ((0, 0), (0, -split.count % 32))).astype(bool)
+        words = np.packbits(trains, axis=1, bitorder="little").view("<u4").T[..., None]
+        folds = split.folds[:, None].astype(jnp.uint32)
+        included = sum((word >> (folds - 32 * index)) & 1 for index, word in enumerate(words))
+        return jnp.where(included > 0, weight, 0).astype(self.x.dtype).reshape(-1, len(self.x))
 
     @property
     def inner(self) -> Array:

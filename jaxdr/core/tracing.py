@@ -3,12 +3,16 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast, dataclass_transform
+from typing import Any, NoReturn, ParamSpec, TypeVar, dataclass_transform
 
 import jax
+from jax.extend.core import take_current_trace
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# XLA uses half of an AVX-512 register unless told otherwise. Only an outermost `jit` may say so.
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def static(**options: Any) -> Any:
@@ -31,9 +35,22 @@ def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             with jax.default_matmul_precision("highest"):
                 return function(*args, **kwargs)
 
-        return cast(Callable[P, T], jax.jit(exact, static_argnames=static_names))
+        inner = jax.jit(exact, static_argnames=static_names)
+        outermost = jax.jit(exact, static_argnames=static_names, compiler_options=WIDE_VECTORS)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            return (inner if is_tracing() else outermost)(*args, **kwargs)
+
+        return call
 
     return decorate
+
+
+def is_tracing() -> bool:
+    """Whether this code runs under `jit`, `vmap`, `grad` or another transformation."""
+    with take_current_trace() as current:
+        return type(current).__name__ != "EvalTrace"
 
 
 def refuse_derivatives(tree: T, name: str) -> T:

@@ -6,6 +6,7 @@ from jaxdr.learners.bayesian import BayesianMLP
 from jaxdr.learners.boosting import Boosting
 from jaxdr.learners.gam import GAM
 from jaxdr.learners.glm import GLM
+from jaxdr.learners.lasso import Lasso
 from jaxdr.learners.mean import Mean
 from jaxdr.learners.mlp import MLP
 from jaxdr.learners.stack import Stack
@@ -16,6 +17,7 @@ __all__ = [
     "MLP",
     "BayesianMLP",
     "Boosting",
+    "Lasso",
     "Learner",
     "Mean",
     "Sklearn",

@@ -1,6 +1,7 @@
 """Linear, logistic and multinomial regression on the covariates as they are."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -26,7 +27,10 @@ class Linear:
 
     def predict(self, x: Array) -> Array:
         """Every fit's predictions for the rows of `x`."""
-        return as_predictions(self.slopes @ x.T + self.intercept[..., None], self.classes)
+        # Without the barrier XLA folds the transpose into the product, and is seven times slower.
+        slopes = lax.optimization_barrier(self.slopes.reshape(self.intercept.size, x.shape[1]).T)
+        scores = lax.optimization_barrier(x @ slopes).T.reshape(*self.intercept.shape, len(x))
+        return as_predictions(scores + self.intercept[..., None], self.classes)
 
 
 @record
@@ -48,6 +52,15 @@ class Design:
         """The models with these `[fits, outputs, 1 + p]` standardised coefficients."""
         slopes = coef[..., 1:] * self.scale
         return Linear(coef[..., 0] - slopes @ self.centre, slopes, converged, classes)
+
+
+class Shared(NamedTuple):
+    """What a data set's fits have in common; see `newton`."""
+
+    design: Design
+    pairs: Array | None = None
+    start: Array | None = None
+    borrowed: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -72,36 +85,38 @@ class GLM(Learner):
     def batch_size(self, rows: int, columns: int) -> int:
         return 700_000 // (rows + columns**2)
 
-    def _problem(self, design: Design, y: Array, weights: Array, classes: int) -> newton.Problem:
-        columns = design.columns
+    def _problem(self, shared: Shared, y: Array, weights: Array, classes: int) -> newton.Problem:
+        columns = shared.design.columns
         penalty = jnp.full(len(columns), self.penalty, columns.dtype).at[0].set(0)
-        problem = newton.Problem(columns, as_outputs(y, classes), weights, penalty, classes)
-        return newton.stabilised(problem)
+        outputs = as_outputs(y, classes)
+        return newton.Problem(columns, outputs, weights, penalty, classes, shared.pairs)
 
-    def prepare(
-        self, x: Array, y: Array, weight: Array, classes: int
-    ) -> tuple[Design, Array | None, Array | None]:
-        design = Design.of(x, weight)
-        d, n = design.columns.shape
-        if not classes and d <= 32 and n * d * d <= newton.PAIR_CELLS:
-            return design, None, None
-        problem = lax.stop_gradient(self._problem(design, y, weight[None], classes))
-        start = jnp.zeros((1, problem.y.shape[0], d), x.dtype)
-        coef = newton.maximise(problem, start)[0]
-        if n < ROWS_TO_BORROW * d:
-            return design, coef, None
-        return design, coef, jnp.linalg.inv(problem.hessian(coef)[0]) * problem.mass[0]
+    def prepare(self, x: Array, y: Array, weight: Array, classes: int) -> Shared:
+        shared = Shared(Design.of(x, weight))
+        d, n = shared.design.columns.shape
+        borrows = n >= ROWS_TO_BORROW * d
+        if (
+            n * d * d <= newton.PAIR_CELLS
+            and classes <= 2
+            and (not borrows or (not classes and d <= 32))
+        ):
+            shared = shared._replace(pairs=newton.column_pairs(shared.design.columns))
+            if not classes:
+                return shared
+        problem = newton.stabilised(self._problem(shared, y, weight[None], classes))
+        start, borrowed = newton.starting_point(lax.stop_gradient(problem))
+        return shared._replace(start=start, borrowed=borrowed if borrows else None)
 
     def fit(self, task: Task) -> Linear:
-        design, start, borrowed = task.shared
-        weights = task.weights
-        problem = self._problem(design, task.y, weights, task.classes)
-        if start is None:
-            zero = jnp.zeros((len(weights), 1, len(design.columns)), weights.dtype)
-            coef = newton.solve_positive(problem.hessian(zero), problem.gradient(zero))
-            return design.in_raw_units(coef, jnp.isfinite(coef).all((1, 2)), task.classes)
-        coef, converged = newton.maximise(problem, start.repeat(len(weights), 0), borrowed)
-        return design.in_raw_units(coef, converged > 0, task.classes)
+        shared, weights = task.shared, task.weights
+        problem = self._problem(shared, task.y, weights, task.classes)
+        if shared.start is None:
+            coef = newton.least_squares(problem)
+            converged = jnp.isfinite(coef).all((1, 2))
+        else:
+            start = shared.start.repeat(len(weights), 0)
+            coef, converged = newton.maximise(newton.stabilised(problem), start, shared.borrowed)
+        return shared.design.in_raw_units(coef, converged > 0, task.classes)
 
     def predict(self, state: Linear, x: Array) -> Array:
         return state.predict(x)

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdr.learners.blocks import sum_rows
+
 
 def safe_divide(top: Array, bottom: Array) -> Array:
     """`top / bottom`, and zero where `bottom` is zero."""
@@ -17,8 +19,7 @@ def standardiser(x: Array, weight: Array) -> tuple[Array, Array]:
     share = safe_divide(weight, weight.sum())
     # Measuring from a real row keeps a constant column exactly constant under rounding.
     origin = x[jnp.argmax(weight)]
-    offset = x - origin
-    mean = share @ offset
-    variance = share @ (offset - mean) ** 2
+    mean = sum_rows(lambda share, x: share @ (x - origin), share, (x,), axis=0)
+    variance = sum_rows(lambda share, x: share @ (x - origin - mean) ** 2, share, (x,), axis=0)
     varies = variance > 0
     return origin + mean, jnp.where(varies, jnp.where(varies, variance, 1) ** -0.5, 0)

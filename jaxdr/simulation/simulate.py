@@ -156,11 +156,10 @@ def simulate(
 
     with jax.enable_x64(compute.dtype == "float64"):
         first = jax.tree.map(lambda leaf: leaf[0], stack)
-        traced = _replicate.trace(key, np.int32(0), first, generator, estimate)  # type: ignore[attr-defined]
-        truths = {
-            name: _truth(truth, name, count, max(sizes, default=count)) for name in traced.out_info
-        }
-        cells = _largest_array(traced.jaxpr.jaxpr)
+        trace = jax.make_jaxpr(_replicate, static_argnums=(3, 4), return_shape=True)
+        program, methods = trace(key, np.int32(0), first, generator, estimate)
+        truths = {name: _truth(truth, name, count, max(sizes, default=count)) for name in methods}
+        cells = _largest_array(program)
         size = compute.chunk_size or replicates_per_chunk(cells)
         label = "Replicates" if compute.progress else None
         draws = Runner(key, count, size, chunks_at_once(size * cells), label).map(work)
