@@ -36,5 +36,6 @@ def check_limit(what: str, count: int, fix: str) -> None:
 
 def listing(values: Iterable[Any], most: int = 8) -> str:
     """Some values, quoted, for a message."""
-    shown = [repr(value) for value in values]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if shown[most:] else "")
+    given = list(values)
+    rest = f" and {len(given) - most:,} more" if len(given) > most else ""
+    return ", ".join(map(repr, given[:most])) + rest

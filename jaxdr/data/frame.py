@@ -1,7 +1,9 @@
 """The columns of the caller's frame that an analysis uses, found and checked for gaps."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,25 @@ from jaxdr.data.columns import Column, read_column
 from jaxdr.data.errors import DataError, check_limit, listing
 
 INCOMPLETE_COVARIATES = (
-    "Either drop those rows (data.dropna(subset=...)), which changes the population, or impute "
-    "the gaps and add an indicator column that marks them."
+    "Either drop those rows (data.dropna(subset=...)), which changes the population; or impute "
+    "the gaps and add an indicator column that marks them; or leave the covariate out."
 )
+MOST_NAMED = 20  # columns in one message
 
 
 def as_names(names: Any) -> list[Any]:
     """No name, one name or several, as a list without repeats."""
     if names is None:
         return []
-    if isinstance(names, pd.DataFrame | pd.Series):
-        raise TypeError("Give columns by name, not as a Series or a DataFrame.")
+    if isinstance(names, np.ndarray) and names.dtype.kind in "OUT":
+        names = names.tolist()
+    if hasattr(names, "shape") and np.ndim(names) and not isinstance(names, pd.Index):
+        raise TypeError(
+            f"Give columns by name, not as values ({type(names).__name__}). Add the values to "
+            "the data as a column, or give a list of names."
+        )
+    if isinstance(names, Iterator):  # it could be read only once
+        raise TypeError("Give the column names as a list, not as an iterator.")
     if isinstance(names, set | frozenset):
         return sorted(names, key=str)  # a set's own order changes from one process to the next
     many = isinstance(names, Iterable) and not isinstance(names, str)
@@ -39,9 +49,11 @@ class Frame:
     def __init__(self, data: Any, roles: dict[str, list[Any]], gaps_allowed: str = "") -> None:
         header, fetch, self.full_index = _open(data)
         check_limit("rows", len(self.full_index), "Analyse a random sample of the rows.")
-        check_limit("encoded columns", len(roles["covariate"]), "Use fewer covariates.")
+        width, fix = len(roles["covariate"]), "Use fewer covariates or rows."
+        check_limit("encoded columns", width, fix)
+        check_limit("cells (rows times encoded columns)", width * len(self.full_index), fix)
         role_of = _roles_by_column(roles)
-        _check_present(header, role_of)
+        _check_present(header, self.full_index, role_of)
         self._columns = {
             name: read_column(name, fetch(name), ids=role == "cluster")
             for name, role in role_of.items()
@@ -75,9 +87,10 @@ class Frame:
             return other
         if other.index.equals(self.full_index):
             return other[self.used]
-        unique = other.index.is_unique and self.index.is_unique
-        if unique and len(other) <= len(self.used) and self.index.isin(other.index).all():
-            return other.loc[self.index]
+        if other.index.is_unique and self.index.is_unique and len(other) <= len(self.used):
+            places = other.index.get_indexer(self.index)
+            if (places >= 0).all():
+                return other.iloc[places]
         raise DataError(
             f"The index of the {what} ({len(other):,} rows) does not match the data's "
             f"({len(self.used):,} rows), so their rows cannot be paired. Give both the same index."
@@ -88,15 +101,15 @@ class Frame:
         for name, column in self._columns.items():
             if column.labels is None and np.isfinite(column.values).all():
                 continue
-            if count := int(np.isinf(column.values).sum()):
+            if column.labels is None and (count := int(np.isinf(column.values).sum())):
                 infinities[name] = count
             if role_of[name] != gaps_allowed and (count := int(column.gaps.sum())):
                 gaps[name] = count
 
         def where(counts: dict[Any, int]) -> str:
-            return ", ".join(
-                f"{role_of[n]} {n!r} ({c:,} of {len(self):,} rows)" for n, c in counts.items()
-            )
+            parts = [f"{role_of[n]} {n!r} ({c:,} of {len(self):,} rows)" for n, c in counts.items()]
+            rest = f" and {len(parts) - MOST_NAMED:,} more" if parts[MOST_NAMED:] else ""
+            return ", ".join(parts[:MOST_NAMED]) + rest
 
         if infinities:
             raise DataError(
@@ -114,21 +127,29 @@ class Frame:
 def _open(data: Any) -> tuple[list[Any], Any, pd.Index]:
     """A frame's column names, a way to fetch one as a pandas Series, and its index."""
     if isinstance(data, pd.DataFrame):
-        return data.columns.tolist(), data.__getitem__, data.index
+        return data.columns.tolist(), data.__getitem__, data.index.copy()
     import narwhals
 
     frame = narwhals.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(frame, narwhals.DataFrame):
         raise TypeError(
             f"data must be a pandas, Polars or Arrow data frame, not {type(data).__name__}. "
-            "Collect a lazy frame first; for arrays, use jaxdr.core."
+            "Collect a lazy frame, and put a dict or arrays in pandas.DataFrame(...)."
         )
 
     def fetch(name: str) -> pd.Series:
         series = frame[name]
-        if series.dtype in (narwhals.Categorical, narwhals.Enum):
-            return pd.Series(series.to_list(), dtype="category")
-        return pd.Series(series.to_numpy())
+        dtype = series.dtype
+        if dtype in (narwhals.Categorical, narwhals.Enum, narwhals.String):
+            # By way of Arrow, since NumPy is slow on text and fills an Arrow dictionary's gaps.
+            with contextlib.suppress(ImportError):  # Polars does not need pyarrow
+                return series.to_arrow().to_pandas()
+        values = series.to_numpy()
+        if values.ndim > 1:  # arrays or structs, which are refused along with lists
+            return pd.Series(list(values))
+        if isinstance(dtype, narwhals.Enum):
+            return pd.Series(pd.Categorical(values, dtype.categories, ordered=True))
+        return pd.Series(values, dtype="category" if dtype == narwhals.Categorical else None)
 
     return frame.columns, fetch, pd.RangeIndex(len(frame))
 
@@ -141,21 +162,21 @@ def _roles_by_column(roles: dict[str, list[Any]]) -> dict[Any, str]:
             first = role_of.setdefault(name, role)
             if first != role and first in ("outcome", "treatment", "instrument"):
                 raise DataError(
-                    f"Column {name!r} is given both as the {first} and as a {role}. "
-                    f"Remove it from the {role}s."
+                    f"Column {name!r} is given both as the {first} and as the {role}. "
+                    "Give it one role."
                 )
     return role_of
 
 
-def _check_present(header: list[Any], role_of: dict[Any, str]) -> None:
-    counts: dict[Any, int] = {}
-    for name in header:
-        counts[name] = counts.get(name, 0) + 1
+def _check_present(header: list[Any], index: pd.Index, role_of: dict[Any, str]) -> None:
+    counts = Counter(header)
     for name, role in role_of.items():
         if name not in counts:
             spelled = {str(column).strip().casefold(): column for column in counts}
             near = difflib.get_close_matches(str(name).strip().casefold(), spelled, 1, 0.5)
             hint = f"Did you mean {spelled[near[0]]!r}?" if near else f"It has {listing(counts)}."
+            if name is not None and name in index.names:
+                hint = "It is in the index: pass data.reset_index()."
             raise DataError(f"The data has no column {name!r} for the {role}. {hint}")
         if counts[name] > 1:
             raise DataError(

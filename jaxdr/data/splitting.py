@@ -1,5 +1,6 @@
 """How the rows are to be split, checked so that every fit will have what it needs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,18 +35,13 @@ def read_splitting(frame: Frame, folds: Any, repeats: Any) -> Splitting:
     """`folds` is a count, or ids of shape `[n]` or `[repeats, n]`."""
     if repeats is not None:
         repeats = _whole_number(repeats, "repeats")
-    if np.ndim(folds) == 0:
+    if isinstance(folds, str):
+        raise DataError(f"folds takes a count or the ids themselves: pass data[{folds!r}].")
+    if not isinstance(folds, Iterable) or getattr(folds, "ndim", 1) == 0:
         count = _whole_number(folds, "folds")
         default = 1 if count == 1 else min(10, max(1, ROW_REPEATS // len(frame)))
         return Splitting(count, repeats or default)
-    ids = np.atleast_2d(frame.align(folds, "folds") if isinstance(folds, pd.Series) else folds)
-    if ids.ndim == 2 and ids.shape[1] == len(frame.used) != len(frame):
-        ids = ids[:, frame.used]
-    if ids.ndim != 2 or ids.shape[1] != len(frame):
-        raise DataError(
-            f"The fold ids have the shape {np.shape(folds)}, but the data has {len(frame.used):,} "
-            "rows. Give one id per row, as [n] or [repeats, n]."
-        )
+    ids = _fold_ids(frame, folds)
     if repeats not in (None, _whole_number(len(ids), "repeats")):
         raise DataError(f"repeats={repeats}, but the folds hold {len(ids)}. Leave repeats out.")
     codes, labels = pd.factorize(ids.ravel(), sort=True)
@@ -53,6 +49,25 @@ def read_splitting(frame: Frame, folds: Any, repeats: Any) -> Splitting:
         raise DataError(f"{(codes < 0).sum():,} fold ids are missing. Give every row a fold.")
     given = codes.reshape(ids.shape).astype(np.int32)
     return Splitting(_whole_number(len(labels), "folds"), len(ids), given, labels)
+
+
+def _fold_ids(frame: Frame, folds: Any) -> np.ndarray:
+    """`[repeats, n]` on the rows that are used."""
+    if isinstance(folds, pd.Series):
+        folds = [folds]
+    if isinstance(folds, list | tuple) and all(isinstance(one, pd.Series) for one in folds):
+        folds = [frame.align(one, "folds").to_numpy() for one in folds]
+    try:
+        ids = np.atleast_2d(folds)
+    except ValueError:  # ragged, as pairs of training and test rows are
+        ids = np.empty(0)
+    if ids.ndim != 2 or ids.shape[1] not in (len(frame), len(frame.used)):
+        found = f"have the shape {np.shape(folds)}" if np.ndim(ids) > 1 else "differ in length"
+        raise DataError(
+            f"The fold ids {found}, but the data has {len(frame.used):,} rows. Give each row the "
+            "id of the fold in which it is held out, as [n] or [repeats, n]."
+        )
+    return ids if ids.shape[1] == len(frame) else ids[:, frame.used]
 
 
 def check_splitting(
@@ -63,11 +78,11 @@ def check_splitting(
 ) -> None:
     """Refuse folds that would split a cluster, stay empty, or leave a fit without an arm."""
     folds, given = splitting.folds, splitting.given
-    units = trainable.sum() if clusters is None else len(np.unique(clusters[1][trainable]))
+    units = trainable.sum() if clusters is None else len(pd.unique(clusters[1][trainable]))
     if units < max(folds, 2 if clusters else 3):
         what = "rows" if clusters is None else f"clusters in {clusters[0]!r}"
         raise DataError(
-            f"There are {units} {what} for {folds} folds. Use fewer folds, or more data."
+            f"Too few usable {what} ({units}) for {folds} folds. Use fewer folds, or more data."
         )
     if given is not None and clusters is not None:
         some_row = np.zeros(clusters[1].max() + 1, int)
@@ -76,6 +91,13 @@ def check_splitting(
             raise DataError(
                 f"The given folds split clusters of {clusters[0]!r}, which would leak between "
                 "training and scoring. Keep each cluster in one fold, or give a number of folds."
+            )
+    layouts = given if given is not None and folds > 1 else ()
+    for repeat, ids in enumerate(layouts):
+        if np.ptp(ids[trainable]) == 0:
+            raise DataError(
+                f"In repeat {repeat}, all usable rows are in one fold, which leaves none to train "
+                "on. Spread them over the folds, or give a number of folds."
             )
     if arms is None:
         return
@@ -96,7 +118,7 @@ def check_splitting(
                 f"clusters of {clusters[0]!r}, so its effect cannot be told from that cluster's. "
                 "Each arm needs two clusters or more."
             )
-    for repeat, ids in enumerate(given if given is not None and folds > 1 else ()):
+    for repeat, ids in enumerate(layouts):
         cells = np.bincount((arms.codes * folds + ids)[trainable], minlength=len(counts) * folds)
         if (lumped := cells.reshape(-1, folds).max(1) == counts).any():
             raise DataError(

@@ -8,7 +8,7 @@ import pandas as pd
 
 from jaxdr.data.errors import DataError, listing
 from jaxdr.data.frame import Frame
-from jaxdr.data.roles import Treatment
+from jaxdr.data.roles import Treatment, position
 
 
 def as_repeats(predictions: Any, frame: Frame) -> list[pd.DataFrame]:
@@ -32,6 +32,9 @@ def read_predictions(
                 f"The predictions have the unknown columns {listing(unknown)}. Name them as "
                 f"fit.predictions() does: {listing(known, 20)}."
             )
+        if not one.columns.is_unique:
+            repeated = one.columns[one.columns.duplicated()]
+            raise DataError(f"The predictions repeat the columns {listing(repeated)}. Keep one.")
     supplied = {}
     for name, columns in layout.items():
         if not any(column in one for one in frames for column in columns):
@@ -94,11 +97,17 @@ def read_propensity(propensity: Any, frame: Frame, treatment: Treatment) -> np.n
             return frame[part].values
         if np.ndim(part):
             raise TypeError("propensity must be a number or a column's name, or a dict of them.")
+        if pd.isna(part):
+            raise DataError(f"The propensity {propensity!r} is missing. Give a probability.")
         return np.full(len(frame), part, float)
 
-    by_arm = dict(propensity) if isinstance(propensity, Mapping) else {labels[1]: propensity}
+    given = propensity if isinstance(propensity, Mapping) else {labels[1]: propensity}
+    by_arm = {
+        labels[position(treatment.name, labels, arm, "propensity: arm")]: part
+        for arm, part in given.items()
+    }
     absent = [label for label in labels if label not in by_arm]
-    if len(by_arm) + len(absent) != len(labels) or len(absent) > (len(labels) == 2):
+    if len(by_arm) < len(given) or len(absent) > (len(labels) == 2):
         raise DataError(
             f"propensity needs an entry for each arm of {treatment.name!r}: give a dict with the "
             f"keys {listing(labels, 20)}."
