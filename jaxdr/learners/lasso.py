@@ -34,7 +34,8 @@ class Lasso(Learner):
             chooses among 24 values by generalised cross-validation on its own training rows,
             with a numeric target standardised. That needs no inner folds, but takes rows as
             independent, so with strongly dependent clusters it penalises too little.
-        l1_ratio: the lasso's share of the penalty, from 0 (ridge) to 1.
+        l1_ratio: the lasso's share of the penalty, from 0 (ridge) to 1. Near 0, the default
+            penalty is too large if the covariates are correlated and outnumber the rows.
     """
 
     penalty: float | None = None
@@ -115,7 +116,7 @@ class Menu(NamedTuple):
     def tolerance(self) -> Array | float:
         """In squared standard errors. A given penalty is solved as far as rounding allows."""
         if self.lasso.shape[2] > 1:
-            return 1e-4
+            return 1e-5
         return (1e-20 if self.lasso.dtype == np.float64 else 1e-11) * self.problem.mass[:, None]
 
     def at(self, coef: Array) -> Array:
@@ -141,8 +142,9 @@ class Menu(NamedTuple):
         # The lasso uses a degree of freedom per slope. What a ridge leaves of them is exact for
         # many uncorrelated covariates (the Marchenko-Pastur law).
         active = ((path != 0) * self.slopes).sum(1)
-        middle = (1 + safe_divide(self.ridge[:, 0], model.diagonal[:, 0]) + active / room) / 2
-        used = 1 + active / (middle + jnp.sqrt(jnp.maximum(middle**2 - active / room, 0)))
+        crowding = active / jnp.maximum(room - 1, 1)
+        middle = (1 + safe_divide(self.ridge[:, 0], model.diagonal[:, 0]) + crowding) / 2
+        used = 1 + active / (middle + jnp.sqrt(jnp.maximum(middle**2 - crowding, 0)))
         # A lasso's count moves in jumps, so a fit that nearly interpolates could win by luck.
         used *= 1 + 0.1 * safe_divide(self.lasso, self.lasso + self.ridge)[:, 0]
         return rows * misfit - 2 * room * jnp.log(jnp.maximum(1 - used / room, 1e-9))
@@ -192,7 +194,7 @@ def _climb(problem: newton.Problem, null: Array, menu: Menu) -> tuple[Array, Arr
         path, choice, coef, solved = menu.solve(model, old.path, old.done | overshot, held)
         move = coef[..., None] - model.coef
         length = (move * model.curve(move)).sum(1)
-        done = (length <= 1000 * menu.tolerance)[:, 0]
+        done = (length <= 1e4 * menu.tolerance)[:, 0]
         coef = coef.reshape(null.shape)
         new = Search(
             coef, coef - old.coef, length[:, 0], choice, path, done | ~solved, done & solved

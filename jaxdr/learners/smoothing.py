@@ -22,6 +22,7 @@ STEPS = 100
 TOLERANCE = 0.1  # squared length of the last step, in standard errors
 STALE = 0.25  # root mean square change of the scores after which the curvature is renewed
 LEAST_PENALTY = 0.02  # keeps separated and noiseless fits finite
+BAND_ROWS = 31
 
 
 @record
@@ -123,13 +124,40 @@ def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
 
 def _newton_step(curvature: Array, penalty: Array, slope: Array) -> tuple[Array, Array, Array]:
     """The step, the slope along it, and each column's `[fits, d]` degrees of freedom."""
-    identity = jnp.broadcast_to(jnp.eye(curvature.shape[1], dtype=slope.dtype), curvature.shape)
+    identity = jnp.eye(curvature.shape[1], dtype=slope.dtype)
     hessian = curvature + jnp.tile(penalty, slope.shape[1]) * identity
-    factor = lax.linalg.cholesky(hessian, symmetrize_input=False)
-    root = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    root = _invert_lower(lax.linalg.cholesky(hessian, symmetrize_input=False))
     whitened = _times(root, slope)
     variance = (root**2).sum(1).reshape(slope.shape)
     return _times(root.mT, whitened), dot(whitened, whitened), (1 - penalty * variance).sum(1)
+
+
+def _invert_lower(lower: Array) -> Array:
+    """Invert `[fits, d, d]` lower triangular matrices, a band of rows at a time.
+
+    OpenBLAS spreads a larger triangular solve over threads that spin while they wait, which
+    makes it hundreds of times slower whenever the cores are busy.
+    """
+    fits, d, _ = lower.shape
+    bands = -(-d // BAND_ROWS)
+    size = -(-d // bands)
+    padding = (0, bands * size - d)
+    identity = jnp.eye(bands * size, dtype=lower.dtype)
+    lower = jnp.pad(lower, ((0, 0), padding, padding)) + identity.at[:d].set(0)
+
+    def fill(band: Array, inverse: Array) -> Array:
+        start = band * size
+        rows = lax.dynamic_slice_in_dim(lower, start, size, axis=1)
+        corner = lax.linalg.triangular_solve(
+            lax.dynamic_slice_in_dim(rows, start, size, axis=2),
+            jnp.broadcast_to(identity[:size, :size], (fits, size, size)),
+            left_side=True,
+            lower=True,
+        )
+        solved = corner @ (lax.dynamic_slice_in_dim(identity, start, size) - rows @ inverse)
+        return lax.dynamic_update_slice_in_dim(inverse, solved, start, axis=1)
+
+    return lax.fori_loop(0, bands, fill, jnp.zeros_like(lower))[:, :d, :d]
 
 
 def _times(matrix: Array, coef: Array) -> Array:

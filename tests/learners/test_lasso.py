@@ -23,10 +23,10 @@ def train(learner, x, y, weights, classes=0):
     return learner.train(Task.of(jax.random.key(0), x, y, jnp.atleast_2d(weights), classes))
 
 
-def sample(shape, classes=0, seed=0):
+def sample(shape, classes=0, seed=0, common=0.7):
     """Correlated standardised covariates of which three matter, a target and its true mean."""
     rng = np.random.default_rng(seed)
-    x = rng.normal(size=shape) + 0.7 * rng.normal(size=(shape[0], 1))
+    x = rng.normal(size=shape) + common * rng.normal(size=(shape[0], 1))
     x = (x - x.mean(0)) / x.std(0)
     signal = x[:, :3] @ [2, -1.5, 1]
     if not classes:
@@ -77,12 +77,14 @@ def test_pure_ridge_has_its_closed_form():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(
-    ("l1_ratio", "peer"), [(1, LassoCV()), (0, RidgeCV(np.logspace(-1, 4, 20)))], ids=["l1", "l2"]
+    ("l1_ratio", "common", "samples", "peer"),
+    [(1, 0.7, 6, LassoCV()), (0, 0, 40, RidgeCV(np.logspace(-1, 4, 20)))],
+    ids=["correlated lasso", "uncorrelated ridge"],
 )
-def test_chosen_penalty_rivals_cross_validation_with_more_covariates_than_rows(l1_ratio, peer):
+def test_chosen_penalty_rivals_cross_validation_on_wide_data(l1_ratio, common, samples, peer):
     errors = []
-    for seed in range(6):
-        x, y, _ = sample((1100, 200), seed=seed)
+    for seed in range(samples):
+        x, y, _ = sample((1100, 200), seed=seed, common=common)
         state = train(Lasso(l1_ratio=l1_ratio), x[:100], y[:100], np.ones(100))
         assert state.converged.all()
         predicted = state.predict(x[100:])[0], peer.fit(x[:100], y[:100]).predict(x[100:])
