@@ -6,3 +6,17 @@ import pytest
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that are compiled during a test."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -98,7 +98,7 @@ class Study:
         self.all_covariates = as_names([*as_names(common), *as_names(own[0]), *as_names(own[1])])
         design = {"weight": as_names(settings.weights), "cluster": as_names(settings.cluster)}
         for role, names in {"outcome": variables["outcome"], **design}.items():
-            if len(names) > 1:
+            if len(names) > 1 or (role == "outcome" and not names):
                 raise TypeError(f"The {role} must be one column, not {names}.")
         self.frame = frame = Frame(
             data,

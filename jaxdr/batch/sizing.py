@@ -10,7 +10,7 @@ import jax
 CHUNK_SIZES = (1, 2, 5, 10, 25, 50, 100)
 BYTES_PER_CELL = 64  # of scratch memory, for each row of each fit
 CPU_MEMORY = 2**30
-CACHE_CELLS = 2**18
+CACHE_CELLS = 2**17
 
 
 @dataclass(frozen=True)

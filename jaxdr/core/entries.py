@@ -95,6 +95,8 @@ def _call(call: Call, estimator: Callable[..., Pooled], traced: Any, fixed: Any)
     dtype = jnp.result_type(call.x, call.y, float)
     weights = _row_weights(call.weights, call.y.astype(dtype))
     x, a, y = (jnp.asarray(values, dtype) for values in (call.x, call.a, call.y))
+    # XLA would spend seconds evaluating, at compile time, whatever it sees to be constant.
+    x, a, y, weights = jax.lax.optimization_barrier((x, a, y, weights))
     return estimator(replace(call, x=x, a=a, y=y, weights=weights), traced, *fixed)
 
 

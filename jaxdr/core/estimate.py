@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdr.core.sums import products
 from jaxdr.core.tracing import compiled, record, static
 
 EXACT = jax.lax.Precision.HIGHEST
@@ -73,7 +74,7 @@ class Estimate:
     def covariance(self) -> Array:
         """The covariance matrix of the entries of `value`."""
         rows = self.rowwise.reshape(self.value.size, -1)
-        return jnp.matmul(rows, rows.T, precision=EXACT) / float(rows.shape[1]) ** 2
+        return products(rows, rows) / float(rows.shape[1]) ** 2
 
     def map(self, function: Callable[[Array], Array]) -> "Estimate":
         """A smooth function of the estimate, by the delta method."""

@@ -13,6 +13,7 @@ from jaxdr.core.estimate import Estimate, Moments
 from jaxdr.core.nuisances import Nuisances, all_arms
 from jaxdr.core.residuals import Variables
 from jaxdr.core.score import Rows, score_moments, solve
+from jaxdr.core.sums import products
 from jaxdr.core.tracing import compiled, record, static
 
 DRAW_CELLS = 2**18  # rows times posterior draws that are targeted at once
@@ -131,7 +132,7 @@ class ArmQuestion:
             own = self.a == jnp.arange(len(self.floors))[:, None]
             own = own if self.observed is None else own & self.observed
             counted = (used.weights > 0).astype(self.y.dtype)
-            seen, events = jnp.stack([counted, counted * self.y]) @ own.T.astype(self.y.dtype)
+            seen, events = products(own.astype(self.y.dtype), [counted, counted * self.y])
             return moments, {
                 "converged": converged,
                 "seen": seen,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdr.core.estimate import Estimate, Moments, pool
+from jaxdr.core.sums import sums
 from jaxdr.core.tracing import compiled, record, static
 
 
@@ -32,9 +33,10 @@ class Rows:
 def solve(a: Array, b: Array, weights: Array | None = None) -> Estimate:
     """Solve `mean(weights * (b - theta * a)) = 0` along the last axis."""
     weights = jnp.ones(b.shape[-1], b.dtype) if weights is None else weights
-    slope = (weights * a).mean(-1, keepdims=True)
-    value = (weights * b).mean(-1, keepdims=True) / slope
-    return Estimate(value[..., 0], weights * (b - value * a) * (1 / slope), ndim=b.ndim - 1)
+    slope, total = (part[..., None] for part in sums(weights * a, weights * b))
+    value = total / slope
+    rowwise = weights * (b - value * a) * (b.shape[-1] / slope)
+    return Estimate(value[..., 0], rowwise, ndim=b.ndim - 1)
 
 
 def score_moments(a: Array, b: Array, rows: Rows) -> Moments:

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxdr.core.arms import Arms, of_own_arm
 from jaxdr.core.estimate import Estimate
+from jaxdr.core.sums import products
 
 FLUCTUATIONS = ("weighted", "covariate")
 MARGIN = 0.0005  # predictions stay this share of the outcome's range inside it, as in R's tmle
@@ -23,8 +24,7 @@ def target(arms: Arms, weights: Array, fluctuation: str = "weighted") -> Estimat
     if fluctuation not in FLUCTUATIONS:
         raise ValueError(f"fluctuation must be one of {FLUCTUATIONS}, not {fluctuation!r}.")
     own = arms.own & (weights > 0)
-    lows = jnp.where(own, arms.y, jnp.inf).min(1)
-    highs = jnp.where(own, arms.y, -jnp.inf).max(1)
+    lows, highs = _ranges(arms.y, own)
     low, high = lows.min(), highs.max()
     span = jnp.where(high > low, high - low, 1)
     # With all of an arm's outcomes at one end of the range, epsilon is infinite.
@@ -33,7 +33,7 @@ def target(arms: Arms, weights: Array, fluctuation: str = "weighted") -> Estimat
     start = jnp.clip((arms.q - low) * (1 / span), MARGIN, 1 - MARGIN)
     own_start, own_inverse = of_own_arm(arms.own, start), of_own_arm(arms.own, arms.inverse)
     weighted = fluctuation == "weighted"
-    by_arm = (arms.own * weights).T
+    by_arm = arms.own * weights
 
     def bend(q: Array, odds_ratio: Array) -> Array:
         return q * odds_ratio / (1 - q + q * odds_ratio)
@@ -42,14 +42,15 @@ def target(arms: Arms, weights: Array, fluctuation: str = "weighted") -> Estimat
         shift = epsilon[:, None] if weighted else epsilon[:, None] * arms.inverse
         return jnp.exp(jnp.clip(shift, -60, 60))
 
-    mass = own_inverse @ by_arm
-    goal = jnp.where(stuck, 0.5, (own_inverse * (arms.y - low)) @ by_arm / (span * mass))
+    mass, total = products(by_arm, [own_inverse, own_inverse * (arms.y - low)])
+    goal = jnp.where(stuck, 0.5, total / (span * mass))
 
     def gap(epsilon: Array) -> tuple[Array, Array]:
         """The score equation on the logit scale, where it is nearly linear, and its slope."""
         q = bend(own_start, of_own_arm(arms.own, odds_ratios(epsilon)))
-        mean = jnp.where(stuck, 0.5, (own_inverse * q) @ by_arm / mass)
-        slope = (own_inverse * (1 if weighted else own_inverse) * q * (1 - q)) @ by_arm / mass
+        variance = (1 if weighted else own_inverse) * q * (1 - q)
+        mean, slope = products(by_arm, [own_inverse * q, own_inverse * variance]) / mass
+        mean = jnp.where(stuck, 0.5, mean)
         distance = jnp.log(mean * (1 - goal) / ((1 - mean) * goal))
         return jnp.where(stuck, epsilon, distance), jnp.where(stuck, 1, slope / (mean * (1 - mean)))
 
@@ -68,6 +69,14 @@ def target(arms: Arms, weights: Array, fluctuation: str = "weighted") -> Estimat
     plug_in = replace(arms, q=q).gcomp(weights)
     rowwise = plug_in.rowwise + weights * arms.correction(q) * (1 / (weights * arms.member).mean())
     return Estimate(plug_in.value, rowwise, solved.all())
+
+
+def _ranges(y: Array, own: Array) -> tuple[Array, Array]:
+    """Each arm's least and greatest outcome; an infinite, empty range for an arm with none."""
+    # Unlike `min`, `argmin` fuses with the selection, and so makes no copy as long as the data.
+    ends = jnp.stack([jnp.where(own, y, jnp.inf).argmin(1), jnp.where(own, y, -jnp.inf).argmax(1)])
+    found = jnp.take_along_axis(own, ends.T, axis=1).T
+    return jnp.where(found[0], y[ends[0]], jnp.inf), jnp.where(found[1], y[ends[1]], -jnp.inf)
 
 
 def _bracketed_newton(

@@ -83,7 +83,7 @@ class GLM(Learner):
             object.__setattr__(self, "penalty", float(self.penalty))
 
     def batch_size(self, rows: int, columns: int) -> int:
-        return 700_000 // (rows + columns**2)
+        return 400_000 // (rows + columns**2)
 
     def _problem(self, shared: Shared, y: Array, weights: Array, classes: int) -> newton.Problem:
         columns = shared.design.columns

@@ -1,0 +1,1 @@
+"""Benchmarks and validation. Each module with a `main` rewrites its tables in docs/."""
