@@ -11,8 +11,8 @@ from jaxdr.analysis.slope_fit import InstrumentalFit, PartiallyLinearFit
 from jaxdr.analysis.study import Nuisance, Settings, Study
 from jaxdr.analysis.treatment_fit import floors_for
 from jaxdr.batch.sizing import Compute
+from jaxdr.core.crossfit import Regression
 from jaxdr.core.learner import Learner
-from jaxdr.core.nuisances import Models
 from jaxdr.core.questions import SlopeQuestion
 from jaxdr.core.residuals import NEEDS, Variables, with_columns
 from jaxdr.data import roles
@@ -92,17 +92,15 @@ def partially_linear(
     kinds = _check_binary(study, treatments)
     with jax.enable_x64(True):
         a = study.floats(np.array([one.values for one in treatments]))
-        models: Models = {
-            name: tuple(
-                study.regression(
-                    nuisance,
-                    with_columns(study.x(nuisance), a, k) if len(names) > 1 else study.x(nuisance),
-                    k,
-                )
+
+        def build(_: str, nuisance: Nuisance) -> tuple[Regression, ...]:
+            x = study.x(nuisance)
+            return tuple(
+                study.regression(nuisance, with_columns(x, a, k) if names[1:] else x, k)
                 for k in range(len(names))
             )
-            for name, nuisance in study.fitted.items()
-        }
+
+        models = study.models(build)
         question = SlopeQuestion(Variables(study.floats(y.values), a), ("plr",))
         store = study.store(question, models, kinds, np.ones(len(kinds), bool))
     return PartiallyLinearFit(study, store, y, treatments)
@@ -205,20 +203,18 @@ def instrumental(
 
     with jax.enable_x64(True):
         values = study.floats(np.array([one.values for one in z]))
-        models: Models = {}
-        for name, nuisance in study.fitted.items():
+
+        def build(name: str, nuisance: Nuisance) -> tuple[Regression, ...]:
+            if name.endswith("_given"):
+                return study.per_arm(nuisance)
             x = (
                 with_columns(study.x(nuisance), values)
                 if name == "first_stage"
                 else study.x(nuisance)
             )
-            columns = range(len(nuisance.columns))
-            given = name.endswith("_given")
-            models[name] = (
-                study.per_arm(nuisance)
-                if given
-                else tuple(study.regression(nuisance, x, k) for k in columns)
-            )
+            return tuple(study.regression(nuisance, x, k) for k in range(len(nuisance.columns)))
+
+        models = study.models(build)
         variables = Variables(
             study.floats(y.values),
             study.floats(a.values[None]),

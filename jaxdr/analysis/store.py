@@ -10,11 +10,12 @@ from jax import Array
 
 from jaxdr.batch.runner import Runner
 from jaxdr.batch.sizing import Compute, chunks_at_once, memory_budget, repeats_per_chunk
+from jaxdr.batch.threads import side_by_side
 from jaxdr.core.folds import Units, draw_split, resampled
 from jaxdr.core.nuisances import Models, Nuisances, cross_fit
 from jaxdr.core.score import Rows
 
-SUPPLIED_CELLS = 2**19  # the batch of a fit that trains nothing, as `Learner.batch_size`
+SUPPLIED_CELLS = 2**20  # plays the part of `Learner.batch_size` for predictions that are given
 
 
 class Inputs(NamedTuple):
@@ -53,7 +54,8 @@ class Store:
         regressions = [one for part in inputs.models.values() for one in part]
         n = len(inputs.rows.weights)
         fits = min(
-            (r.learner.batch_size(*r.x.shape) for r in regressions), default=SUPPLIED_CELLS // n
+            [one.batch_size for one in regressions]
+            + [SUPPLIED_CELLS // values[0].size for values in plan.supplied.values()]
         )
         size = plan.compute.chunk_size or repeats_per_chunk(fits, plan.folds, n)
         # Host learners are run in parallel by joblib, whose settings belong to the calling thread.
@@ -118,7 +120,9 @@ class Store:
         split = draw_split(inputs.key, inputs.units, lanes, plan.folds, inputs.given_folds)
         if plan.bootstrap:
             split = resampled(split, inputs.units, inputs.rows.weights)
-        nuisances, status = cross_fit(inputs.models, split)
+        # A lone chunk has no other beside it to keep a second core busy.
+        each = side_by_side if self._runner.chunks == 1 < self._runner.threads else map
+        nuisances, status = cross_fit(inputs.models, split, each)
         for name, values in plan.supplied.items():
             chunk = values.take(lanes, axis=0, mode="clip").astype(plan.compute.dtype, copy=False)
             nuisances.answers[name] = (jax.device_put(chunk.swapaxes(0, 1)[:, None]),)

@@ -1,5 +1,6 @@
 """What the three entries share: checked data, and nuisance regressions built on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -191,13 +192,17 @@ class Study:
             )
         return self._matrices[key]
 
+    def models(self, build: Callable[[str, Nuisance], tuple[Regression, ...]]) -> Models:
+        """The regressions of every nuisance that is not supplied."""
+        return {name: build(name, nuisance) for name, nuisance in self.fitted.items()}
+
     def regression(
         self, nuisance: Nuisance, x: Array, column: int = 0, rows: np.ndarray | None = None
     ) -> Regression:
         """One of the nuisance's targets, regressed on `x` where it is seen."""
         seen = nuisance.rows[column % len(nuisance.rows)] & (self.weights > 0)
         target, learner = nuisance.targets[column], nuisance.learner
-        if np.ptp(target[seen]) == 0:
+        if np.ptp(target.compress(seen)) == 0:
             learner = Mean()
         elif x.shape[1] == 0:
             learner = GLM()
@@ -241,9 +246,11 @@ class Study:
         strata, count = splitting.strata_of_units(
             kinds, trainable & (self.weights > 0), self.clusters
         )
-        clusters, given, key = jax.device_put((self.clusters, plan.given, self.key))
+        units = line_up(strata, count, self.clusters)
+        units, given, key = jax.device_put((units, plan.given, self.key))
+        clusters = units.of_row
         rows = Rows(self.floats(self.weights), clusters, 0 if clusters is None else len(strata))
-        inputs = Inputs(question, rows, models, line_up(strata, count, clusters), key, given)
+        inputs = Inputs(question, rows, models, units, key, given)
         # The fit must not hold on to the caller's frames.
         self._matrices, self.predictions = {}, []
         self.settings = replace(self.settings, predictions=None)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxdr.analysis.study import Nuisance, Settings, Study
 from jaxdr.analysis.treatment_fit import Choices, TreatmentFit, floors_for
 from jaxdr.batch.sizing import Compute
+from jaxdr.core.crossfit import Regression
 from jaxdr.core.nuisances import Models
 from jaxdr.core.questions import ArmQuestion
 from jaxdr.data import roles, supplied
@@ -172,21 +173,22 @@ def treatment_effect(
 
 
 def _models(study: Study, arms: roles.Treatment, per_arm: bool | None, shifts: Any) -> Models:
-    models: Models = {}
-    for name, nuisance in study.fitted.items():
+    def build(name: str, nuisance: Nuisance) -> tuple[Regression, ...]:
+        part: tuple[Regression, ...]
         if name == "propensity":
             part = (study.regression(nuisance, study.x(nuisance)),)
         elif _separate(study, name, nuisance) if per_arm is None else per_arm:
             part = study.per_arm(nuisance)
         else:
             part = study.with_arm(nuisance, arms.codes)
-        models[name] = tuple(replace(one, shifts=shifts[name == "outcome"]) for one in part)
-    return models
+        return tuple(replace(one, shifts=shifts[name == "outcome"]) for one in part)
+
+    return study.models(build)
 
 
 def _separate(study: Study, name: str, nuisance: Nuisance) -> bool:
     """Whether each arm should have its own model."""
-    seen = [nuisance.targets[0][rows & (study.weights > 0)] for rows in nuisance.rows]
+    seen = [nuisance.targets[0].compress(rows & (study.weights > 0)) for rows in nuisance.rows]
     if any(np.ptp(target) == 0 for target in seen):
         return True  # only a model of its own predicts a constant arm exactly
     # What limits a model of missingness is the rarer of its two classes.

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from jaxdr.batch.threads import with_settings
+
 PROGRESS_DELAY = 2  # seconds
 
 
@@ -75,11 +77,9 @@ class Runner:
         return leaf.reshape(-1, *leaf.shape[2:])[: self.total * leaf.shape[1] // self.size]
 
     def _results(self, work: Any, chunks: list[int]) -> Iterator[tuple[int, Any]]:
-        x64 = jax.enable_x64.value
-
+        @with_settings
         def finish(chunk: int) -> Any:
-            with jax.enable_x64(x64):  # the setting belongs to the thread
-                return jax.tree.map(np.asarray, self.call(work, chunk))
+            return jax.tree.map(np.asarray, self.call(work, chunk))
 
         workers = min(self.threads * jax.local_device_count(), len(chunks))
         quiet = self.label is None or jax.process_index() > 0

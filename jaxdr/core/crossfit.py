@@ -52,6 +52,12 @@ class Regression:
         joined = Regression.of(learner, _append(x, settings, arm), y, weight, classes)
         return replace(joined, x_new=x, settings=settings)
 
+    @property
+    def batch_size(self) -> int:
+        """How many of its fits a CPU should train at once; fewer with many classes or arms."""
+        width = max(1, self.classes - 1, len(self.settings) - 1)
+        return self.learner.batch_size(len(self.x_new), self.x.shape[1]) // width
+
     def cross_fit(self, split: Split, every_fit: bool = False) -> Answers:
         """Predict each row from the fit that leaves out its fold.
 

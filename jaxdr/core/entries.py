@@ -77,7 +77,7 @@ class Call:
             converged = jnp.hstack(fits).all(1) & result.converged
             return result.value, result.se, converged, clipped, score
 
-        fits = min(r.learner.batch_size(*r.x.shape) for part in models.values() for r in part)
+        fits = min(r.batch_size for part in models.values() for r in part)
         size = repeats_per_chunk(fits, self.folds, len(self.y))
         if self.on_host or self.repeats <= size:
             results = chunk(jnp.arange(self.repeats))

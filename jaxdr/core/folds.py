@@ -1,6 +1,7 @@
 """Balanced folds from a key, for many repeats at once."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -69,14 +70,13 @@ class Split:
         )
 
 
-@compiled("count")
-def line_up(strata: Array, count: int, of_row: Array | None = None) -> Units:
-    """Order units by their stratum, an integer below `count`."""
-    member = strata == jnp.arange(count)[:, None]
-    seen = jnp.cumsum(member, axis=1, dtype=jnp.int32)
+def line_up(strata: Any, count: int, of_row: Any = None) -> Units:
+    """Order units by their stratum, an integer below `count`; NumPy or JAX."""
+    xp = strata.__array_namespace__()
+    seen = (strata == xp.arange(count)[:, None]).cumsum(1, dtype=xp.int32)
     sizes = seen[:, -1]
-    rank = jnp.take_along_axis(seen, strata[None], axis=0)[0] - 1
-    return Units(rank, sizes[strata], (jnp.cumsum(sizes) - sizes)[strata], of_row)
+    starts = sizes.cumsum(dtype=xp.int32) - sizes
+    return Units(seen[strata, xp.arange(len(strata))] - 1, sizes[strata], starts[strata], of_row)
 
 
 @compiled("count")

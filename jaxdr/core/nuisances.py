@@ -1,5 +1,6 @@
 """All the nuisance functions of an analysis, cross-fitted on the same folds."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxdr.core.crossfit import Regression
 from jaxdr.core.folds import Split
+from jaxdr.core.learner import Answers
 from jaxdr.core.tracing import compiled, record
 
 Models = dict[str, tuple[Regression, ...]]
@@ -49,24 +51,30 @@ def all_arms(propensity: Any) -> Any:
     return xp.where(xp.arange(2)[:, None] == 0, 1 - propensity, propensity)
 
 
-def cross_fit(models: Models, split: Split) -> tuple[Nuisances, dict[str, Any]]:
+def cross_fit(
+    models: Models, split: Split, each: Callable[..., Iterable[Any]] = map
+) -> tuple[Nuisances, dict[str, Any]]:
     """Predictions, and for each name a list of `(converged, members)` with repeats first.
 
-    The learned instrument's `first_stage_mean` regresses each fit of `first_stage` on the
-    covariates, so its target differs from fit to fit.
+    `each` maps a function over the names, perhaps in parallel.
     """
+    names = sorted(models)
+
+    def fit(name: str, every_fit: bool = False, **changes: Any) -> list[Answers]:
+        salted = (replace(one, salt=names.index(name), **changes) for one in models[name])
+        return [regression.cross_fit(split, every_fit) for regression in salted]
+
+    def fit_with_dependants(name: str) -> dict[str, list[Answers]]:
+        if name != "first_stage":
+            return {name: fit(name)}
+        # The learned instrument's mean regresses each fit of the first stage on the covariates.
+        first = fit(name, every_fit=True)
+        targets = _per_fit(first[0].predictions[1])
+        return {name: first, "first_stage_mean": fit("first_stage_mean", y=targets)}
+
+    parts = each(fit_with_dependants, [name for name in names if name != "first_stage_mean"])
     predictions, draws, status = {}, {}, {}
-    learns_instrument = "first_stage_mean" in models
-    targets = None
-    for salt, name in enumerate(sorted(models)):
-        nested = learns_instrument and name == "first_stage"
-        changes = {"y": targets} if name == "first_stage_mean" else {}
-        answers = [
-            replace(regression, salt=salt, **changes).cross_fit(split, every_fit=nested)
-            for regression in models[name]
-        ]
-        if nested:
-            targets = _per_fit(answers[0].predictions[1])
+    for name, answers in (item for part in parts for item in part.items()):
         predictions[name] = tuple(answer.predictions[0] for answer in answers)
         if drawn := [answer.draws[0] for answer in answers if answer.draws]:
             shape = drawn[0].shape  # a constant arm has no posterior, and repeats its prediction

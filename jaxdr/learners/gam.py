@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxdr.core.learner import Learner, Task
 from jaxdr.core.tracing import record, static
-from jaxdr.learners import newton
+from jaxdr.learners import likelihood
 from jaxdr.learners.links import as_outputs, as_predictions
 from jaxdr.learners.perfit import target_moments
 from jaxdr.learners.scaling import safe_divide
@@ -81,7 +81,7 @@ class GAM(Learner):
     def fit(self, task: Task) -> Additive:
         splines, design = task.shared
         weights, y = task.weights, as_outputs(task.y, task.classes)
-        problem = newton.Problem(design, y, weights, jnp.zeros_like(design[:, 0]), task.classes)
+        problem = likelihood.Problem(design, y, weights, jnp.zeros_like(design[:, 0]), task.classes)
         prior = _prior(splines, problem.mass)
         if task.classes:
             return Additive(splines, *smooth_fit(problem, prior), task.classes)

@@ -1,6 +1,6 @@
 """Linear, logistic and multinomial regression on the covariates as they are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxdr.core.learner import Learner, Task
 from jaxdr.core.tracing import record, static
-from jaxdr.learners import newton
+from jaxdr.learners import likelihood, newton
+from jaxdr.learners.borrowing import Borrowed
 from jaxdr.learners.links import as_outputs, as_predictions
 from jaxdr.learners.scaling import standardiser
 
@@ -60,7 +61,8 @@ class Shared(NamedTuple):
     design: Design
     pairs: Array | None = None
     start: Array | None = None
-    borrowed: Array | None = None
+    borrowed: Borrowed | None = None
+    rotation: Array | None = None  # [p, n] from the design's columns back to the covariates
 
 
 @dataclass(frozen=True)
@@ -83,27 +85,33 @@ class GLM(Learner):
             object.__setattr__(self, "penalty", float(self.penalty))
 
     def batch_size(self, rows: int, columns: int) -> int:
-        return 400_000 // (rows + columns**2)
+        return 400_000 // (rows + min(rows, columns) ** 2 // 2)
 
-    def _problem(self, shared: Shared, y: Array, weights: Array, classes: int) -> newton.Problem:
+    def _problem(
+        self, shared: Shared, y: Array, weights: Array, classes: int
+    ) -> likelihood.Problem:
         columns = shared.design.columns
         penalty = jnp.full(len(columns), self.penalty, columns.dtype).at[0].set(0)
         outputs = as_outputs(y, classes)
-        return newton.Problem(columns, outputs, weights, penalty, classes, shared.pairs)
+        return likelihood.Problem(columns, outputs, weights, penalty, classes, shared.pairs)
 
     def prepare(self, x: Array, y: Array, weight: Array, classes: int) -> Shared:
         shared = Shared(Design.of(x, weight))
+        if x.shape[1] > len(x):
+            # A ridge fit lies in the span of the rows, so n rotated columns give the same one.
+            # Adding one restores the rank that centring took, which the derivative needs.
+            ones, columns = jnp.split(shared.design.columns, [1])
+            rotation = jnp.linalg.qr(columns + 1)[0]
+            rotated = replace(shared.design, columns=jnp.vstack([ones, rotation.T @ columns]))
+            shared = Shared(rotated, rotation=rotation)
         d, n = shared.design.columns.shape
         borrows = n >= ROWS_TO_BORROW * d
-        if (
-            n * d * d <= newton.PAIR_CELLS
-            and classes <= 2
-            and (not borrows or (not classes and d <= 32))
-        ):
-            shared = shared._replace(pairs=newton.column_pairs(shared.design.columns))
+        narrow = d <= (16 if classes else 32)
+        if n * d * d <= likelihood.PAIR_CELLS and classes <= 2 and (narrow or not borrows):
+            shared = shared._replace(pairs=likelihood.column_pairs(shared.design.columns))
             if not classes:
                 return shared
-        problem = newton.stabilised(self._problem(shared, y, weight[None], classes))
+        problem = likelihood.stabilised(self._problem(shared, y, weight[None], classes))
         start, borrowed = newton.starting_point(lax.stop_gradient(problem))
         return shared._replace(start=start, borrowed=borrowed if borrows else None)
 
@@ -111,11 +119,15 @@ class GLM(Learner):
         shared, weights = task.shared, task.weights
         problem = self._problem(shared, task.y, weights, task.classes)
         if shared.start is None:
-            coef = newton.least_squares(problem)
+            coef = likelihood.least_squares(problem)
             converged = jnp.isfinite(coef).all((1, 2))
         else:
             start = shared.start.repeat(len(weights), 0)
-            coef, converged = newton.maximise(newton.stabilised(problem), start, shared.borrowed)
+            coef, converged = newton.maximise(
+                likelihood.stabilised(problem), start, shared.borrowed
+            )
+        if shared.rotation is not None:
+            coef = jnp.dstack([coef[..., :1], coef[..., 1:] @ shared.rotation.T])
         return shared.design.in_raw_units(coef, converged > 0, task.classes)
 
     def predict(self, state: Linear, x: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdr.core.learner import Learner, Task
-from jaxdr.learners import newton
+from jaxdr.learners import likelihood
 from jaxdr.learners.glm import Design, Linear
 from jaxdr.learners.links import as_outputs
 from jaxdr.learners.perfit import dot, select, target_moments
@@ -67,7 +67,7 @@ class Lasso(Learner):
         columns, weights, classes = task.shared.columns, task.weights, task.classes
         y = as_outputs(task.y, classes)
         centre, spread = target_moments(y, weights)
-        problem = newton.Problem(columns, y, weights, jnp.zeros_like(columns[:, 0]), classes)
+        problem = likelihood.Problem(columns, y, weights, jnp.zeros_like(columns[:, 0]), classes)
         null = jnp.zeros((*centre.shape[:2], len(columns)), columns.dtype)
         if classes:
             chance = jnp.clip(centre, 1e-6, 1 - 1e-6)
@@ -80,7 +80,7 @@ class Lasso(Learner):
             coef = (coef[:, None] * spread).at[..., :1].add(centre)
         return task.shared.in_raw_units(coef, converged, classes)
 
-    def _menu(self, problem: newton.Problem, null: Array, unit: Array | float) -> "Menu":
+    def _menu(self, problem: likelihood.Problem, null: Array, unit: Array | float) -> "Menu":
         """The penalties on offer; `null` is the fit without slopes, `unit` the target's scale."""
         (d, n), dtype = problem.design.shape, null.dtype
         mass = problem.mass[:, None, None]
@@ -107,7 +107,7 @@ class Lasso(Learner):
 class Menu(NamedTuple):
     """The penalties from which each fit chooses, largest first, on the scale of summed losses."""
 
-    problem: newton.Problem
+    problem: likelihood.Problem
     slopes: np.ndarray  # [outputs * d, 1] zero for the intercepts
     lasso: Array  # [fits, 1, penalties]
     ridge: Array
@@ -179,7 +179,7 @@ class Search(NamedTuple):
     converged: Array
 
 
-def _climb(problem: newton.Problem, null: Array, menu: Menu) -> tuple[Array, Array]:
+def _climb(problem: likelihood.Problem, null: Array, menu: Menu) -> tuple[Array, Array]:
     """Proximal Newton steps for classes, choosing the penalty afresh on each quadratic model."""
 
     def advance(state: tuple[Search, Array]) -> tuple[Search, Array]:

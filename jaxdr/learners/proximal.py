@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdr.learners import newton
+from jaxdr.learners import likelihood
 from jaxdr.learners.links import mean_of
 from jaxdr.learners.perfit import select
 from jaxdr.learners.scaling import safe_divide
@@ -30,7 +30,7 @@ class Quadratic(NamedTuple):
     curve: Callable[[Array], Array]  # multiplies a path by the curvature
 
     @staticmethod
-    def of(problem: newton.Problem, coef: Array, wanted: Array | None = None) -> "Quadratic":
+    def of(problem: likelihood.Problem, coef: Array, wanted: Array | None = None) -> "Quadratic":
         """The model at `[fits, outputs, d]` coefficients; fits not `wanted` may be skipped."""
         design, (fits, outputs, d) = problem.design, coef.shape
         if outputs * d <= design.shape[1]:

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdr.core.tracing import record
-from jaxdr.learners import newton
+from jaxdr.learners import likelihood
+from jaxdr.learners.linalg import inverse_root
 from jaxdr.learners.perfit import dot, select
 from jaxdr.learners.scaling import safe_divide
 
@@ -22,7 +23,6 @@ STEPS = 100
 TOLERANCE = 0.1  # squared length of the last step, in standard errors
 STALE = 0.25  # root mean square change of the scores after which the curvature is renewed
 LEAST_PENALTY = 0.02  # keeps separated and noiseless fits finite
-BAND_ROWS = 31
 
 
 @record
@@ -62,7 +62,7 @@ class Search(NamedTuple):
     done: Array
 
 
-def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
+def smooth_fit(problem: likelihood.Problem, prior: Prior) -> tuple[Array, Array]:
     """`[fits, outputs, d]` coefficients, and `[fits]` whether the search settled.
 
     The problem's own penalty must be zero, and a regression target standardised in every fit.
@@ -86,7 +86,7 @@ def smooth_fit(problem: newton.Problem, prior: Prior) -> tuple[Array, Array]:
             slope = problem.gradient(old.coef)
         else:
             slope = moments - _times(curvature, old.coef)
-        penalty = newton.stabilised(replace(problem, penalty=old.next_penalty)).penalty
+        penalty = likelihood.stabilised(replace(problem, penalty=old.next_penalty)).penalty
         step, rise, freedom = _newton_step(curvature, penalty, slope - penalty * old.coef)
         coef, used = old.coef + step, freedom.sum(1)
         information = curvature[:, ::d, ::d].trace(axis1=1, axis2=2)
@@ -126,38 +126,10 @@ def _newton_step(curvature: Array, penalty: Array, slope: Array) -> tuple[Array,
     """The step, the slope along it, and each column's `[fits, d]` degrees of freedom."""
     identity = jnp.eye(curvature.shape[1], dtype=slope.dtype)
     hessian = curvature + jnp.tile(penalty, slope.shape[1]) * identity
-    root = _invert_lower(lax.linalg.cholesky(hessian, symmetrize_input=False))
+    root = inverse_root(hessian)
     whitened = _times(root, slope)
     variance = (root**2).sum(1).reshape(slope.shape)
     return _times(root.mT, whitened), dot(whitened, whitened), (1 - penalty * variance).sum(1)
-
-
-def _invert_lower(lower: Array) -> Array:
-    """Invert `[fits, d, d]` lower triangular matrices, a band of rows at a time.
-
-    OpenBLAS spreads a larger triangular solve over threads that spin while they wait, which
-    makes it hundreds of times slower whenever the cores are busy.
-    """
-    fits, d, _ = lower.shape
-    bands = -(-d // BAND_ROWS)
-    size = -(-d // bands)
-    padding = (0, bands * size - d)
-    identity = jnp.eye(bands * size, dtype=lower.dtype)
-    lower = jnp.pad(lower, ((0, 0), padding, padding)) + identity.at[:d].set(0)
-
-    def fill(band: Array, inverse: Array) -> Array:
-        start = band * size
-        rows = lax.dynamic_slice_in_dim(lower, start, size, axis=1)
-        corner = lax.linalg.triangular_solve(
-            lax.dynamic_slice_in_dim(rows, start, size, axis=2),
-            jnp.broadcast_to(identity[:size, :size], (fits, size, size)),
-            left_side=True,
-            lower=True,
-        )
-        solved = corner @ (lax.dynamic_slice_in_dim(identity, start, size) - rows @ inverse)
-        return lax.dynamic_update_slice_in_dim(inverse, solved, start, axis=1)
-
-    return lax.fori_loop(0, bands, fill, jnp.zeros_like(lower))[:, :d, :d]
 
 
 def _times(matrix: Array, coef: Array) -> Array:

@@ -152,7 +152,7 @@ def test_robust_set_covers_with_weak_instruments_where_the_usual_interval_does_n
             ]
         )
         usual.append(fit.table().eval("lower <= 1 <= upper"))
-    print(np.mean(robust, 0), np.mean(usual, 0))
+    print("WEAK", np.mean(robust, 0), np.mean(usual, 0))
     assert np.mean(robust, 0).min() > 0.915
     assert np.mean(usual, 0).min() < 0.9
 

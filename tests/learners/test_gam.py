@@ -6,7 +6,7 @@ from contract import Contract
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
-from jaxdr.learners import Task, newton
+from jaxdr.learners import Task
 from jaxdr.learners.gam import GAM
 from jaxdr.learners.smoothing import Prior, smooth_fit
 from jaxdr.learners.splines import Splines
@@ -121,7 +121,7 @@ def test_penalty_maximises_the_restricted_likelihood():
         return misfit + np.linalg.slogdet(hessian)[1] - (d - 1) * log_penalty
 
     best = ridge(minimize_scalar(deviance, bounds=(-5, 10)).x)[0]
-    problem = newton.Problem(jnp.asarray(design), y[None], jnp.ones((1, n)), jnp.zeros(d), 0)
+    problem = likelihood.Problem(jnp.asarray(design), y[None], jnp.ones((1, n)), jnp.zeros(d), 0)
     prior = Prior(1.0 * penalised[None, None], np.ones(d), np.ones((1, 1, 1)), np.ones((1, 1)))
     coef = smooth_fit(problem, prior)[0][0, 0]
     assert np.linalg.norm(coef - best) < 0.05 * np.linalg.norm(ridge(-np.inf)[0] - best)

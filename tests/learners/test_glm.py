@@ -90,3 +90,27 @@ def test_hard_small_samples_all_converge():
         y = (rng.random(80) < expit(x @ rng.normal(size=5) - rng.uniform(0, 5))) * 1.0
         for penalty in (0, 0.16):
             assert np.isfinite(train(GLM(penalty), x, y, rng.choice([0.0, 1], (4, 80)), 2)).all()
+
+
+@pytest.mark.parametrize("penalty", [0, 0.16])
+@pytest.mark.parametrize("classes", [0, 2])
+def test_the_full_sample_start_leaves_no_trace_in_a_level_that_a_fit_lacks(penalty, classes):
+    """One fit each lacks: a single row's level, a large site, and the baseline of the dummies."""
+    rng, n = np.random.default_rng(0), 30_000
+    site = np.where(np.arange(n) == 0, 3, rng.integers(0, 3, n))
+    x = np.column_stack([site[:, None] == np.arange(1, 4), rng.normal(size=(n, 12))])
+    weights = 1.0 * (site != np.array([[3], [1], [0]]))
+    y = 1.0 * (rng.random(n) < 0.3)
+    before = train(GLM(penalty), x, y, weights, classes)
+    for fit, weight in enumerate(weights):
+        after = train(GLM(penalty), x, np.where(weight > 0, y, 1 - y), weights, classes)
+        np.testing.assert_allclose(after[fit], before[fit], atol=1e-4 if penalty == 0 else 1e-7)
+
+
+def test_an_offset_or_an_unseen_outlier_in_the_target_costs_no_accuracy():
+    x, y, weights = draw(3000, 50, 0)
+    weights[:, 5] = 0
+    plain = train(GLM(), x, y, weights, 0)
+    np.testing.assert_allclose(train(GLM(), x, y + 1e6, weights, 0) - 1e6, plain, atol=1e-5)
+    y[5] = 1e9
+    np.testing.assert_allclose(train(GLM(), x, y, weights, 0), plain, atol=1e-5)

@@ -3,6 +3,7 @@
 import _thread
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -61,8 +62,11 @@ def test_an_interrupt_abandons_the_remaining_chunks():
         threading.Event().wait(0.01)
         return lanes
 
+    # A process started in the background ignores interrupts.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         Runner(None, 1000, 1, 2, None).map(work)
+    signal.signal(signal.SIGINT, previous)
     assert len(started) < 500
 
 
