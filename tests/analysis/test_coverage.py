@@ -100,7 +100,7 @@ def test_wrong_propensity_model_trials_subgroups_and_ratios():
     large, effect, _ = population(rng, 1_000_000)
     risks = [np.mean(large["y"] + (k - large["a"]) * effect > 1) for k in (0, 1)]
     odds = [risk / (1 - risk) for risk in risks]
-    for _ in range(REPLICATES):
+    for _ in range(2 * REPLICATES):
         data, _, chances = population(rng, 1000)
         data = data.assign(high=data["x1"] > 0, known=chances[:, 1], event=data["y"] > 1)
         options = {**QUICK, "covariates": ["x1", "x2", "high"]}
@@ -152,7 +152,6 @@ def test_robust_set_covers_with_weak_instruments_where_the_usual_interval_does_n
             ]
         )
         usual.append(fit.table().eval("lower <= 1 <= upper"))
-    print("WEAK", np.mean(robust, 0), np.mean(usual, 0))
     assert np.mean(robust, 0).min() > 0.915
     assert np.mean(usual, 0).min() < 0.9
 

@@ -6,7 +6,7 @@ from contract import Contract
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
-from jaxdr.learners import Task
+from jaxdr.learners import Task, likelihood
 from jaxdr.learners.gam import GAM
 from jaxdr.learners.smoothing import Prior, smooth_fit
 from jaxdr.learners.splines import Splines
