@@ -1,6 +1,7 @@
 """jaxdr's figures beside published ones, and its coverage where the truth is known."""
 
 import functools
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -144,16 +145,26 @@ def coverage(options):
         truth = pd.concat(tables)["estimand"].map(truth) if isinstance(truth, dict) else truth
         found = list(performance(tables, truth))
         rows.extend({"Design": title * (k == 0), **row} for k, row in enumerate(found))
-        print(pages.markdown(rows[-len(found) :]), flush=True)
+        print(title, file=sys.stderr)
 
-    for title, design, targets in (
-        ("Linear, n = 500", designs.Linear(500), ("ate", "att", "atc", "ato")),
-        ("Poor overlap, n = 500", designs.Linear(500, confounding=2.5), ("ate", "att", "ato")),
-        ("3% treated, n = 1,500", designs.Linear(1500, intercept=-3.7), ("ate", "att")),
+    for title, design, targets, settings in (
+        ("Linear, n = 500", designs.Linear(500), ("ate", "att", "atc", "ato"), ONE_SPLIT),
+        (
+            "Poor overlap, n = 500",
+            designs.Linear(500, confounding=2.5),
+            ("ate", "att", "ato"),
+            ONE_SPLIT,
+        ),
+        (
+            "3% treated, n = 1,500, 10 repeats",
+            designs.Linear(1500, intercept=-3.7),
+            ("ate", "att"),
+            {"compute": QUIET},
+        ),
     ):
         add(
             title,
-            each(functools.partial(average, design, targets=targets, **ONE_SPLIT), seeds),
+            each(functools.partial(average, design, targets=targets, **settings), seeds),
             truths(design, targets),
         )
     for title, design, settings in (
@@ -175,11 +186,20 @@ def coverage(options):
     weak = {"compute": QUIET, "learner": learners.GLM()}
     for title, design, settings in (
         ("Compliers, n = 500", designs.Compliers(500), ONE_SPLIT),
-        ("Nonlinear instrument, n = 500", designs.NonlinearInstrument(500), ONE_SPLIT),
+        (
+            "Nonlinear instrument, n = 500, 10 repeats",
+            designs.NonlinearInstrument(500),
+            {"compute": QUIET},
+        ),
         ("One weak instrument, `GLM`, 10 repeats", designs.LinearInstruments(500, 1), weak),
         ("Five weak instruments, `GLM`, 10 repeats", designs.LinearInstruments(500, 5), weak),
     ):
-        add(title, each(functools.partial(instrumented, design, **settings), seeds), design.truth)
+        count = options.replicates * (4 if settings is weak else 1)
+        add(
+            title,
+            each(functools.partial(instrumented, design, **settings), range(count)),
+            design.truth,
+        )
     return [
         row | dict.fromkeys(["Bias", "SD", "Mean SE"] * ("robust" in row["Estimator"]), "")
         for row in rows
@@ -256,7 +276,7 @@ def real_data(options):
         ),
         (
             "LaLonde-PSID: overlap",
-            f"{'warns' if psid.overlap().poor else 'quiet'}; trimming at 0.025 drops {1 - kept:.0%}",
+            f"{'warns' if psid.overlap().poor else 'quiet'}; trim=0.025 drops {1 - kept:.0%}",
             "trimming drops 84 to 89%",
         ),
         (
@@ -308,7 +328,9 @@ def ranking(options):
                 "Slope (SE)": shown(slopes, k),
                 "Average effect (SE)": shown(fit.table()),
                 "Subgroups (SE)": f"{shown(groups)}, {shown(groups, 1)}",
-                "Truths, in that order": f"{design.slopes[k]:.4f}; {design.truth[k]:g}; {design.effects[0, k]:g}, {design.effects[1, k]:g}",
+                "Truths, in that order": "{:.4f}; {:g}; {:g}, {:g}".format(
+                    design.slopes[k], design.truth[k], *design.effects[:, k]
+                ),
             }
         )
     return rows

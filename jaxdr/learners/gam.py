@@ -15,10 +15,13 @@ from jaxdr.learners.scaling import safe_divide
 from jaxdr.learners.smoothing import Prior, smooth_fit
 from jaxdr.learners.splines import Splines
 
-# For the linear terms, then the curves. Slopes tend to be of like size, whereas most curves are
-# straight; and the plain marginal likelihood bends a straight one too often.
-POOLING = (3.0, 0.02)
-CAUTION = (1.0, 1.2)
+# For the linear terms, the curves, then the products. Slopes tend to be of like size, whereas most
+# of the others are absent; and the plain marginal likelihood finds an absent one too often.
+POOLING = (3.0, 0.02, 0.02)
+CAUTION = (1.0, 1.2, 2.0)
+MOST_PRODUCTS = 66  # those of 12 covariates
+ROWS_PER_PRODUCT = 20
+REACH = 3  # standard deviations at which a product's factors level off
 
 
 @record
@@ -33,7 +36,7 @@ class Additive:
 
 @dataclass(frozen=True)
 class GAM(Learner):
-    """Generalised additive model: a smooth curve for each covariate, and no interactions.
+    """Generalised additive model: a smooth curve for each covariate.
 
     A curve is a line plus a penalised quadratic spline with knots at quantiles, and goes on as
     a straight line beyond the data. Every fit chooses each curve's smoothness, and how far to
@@ -48,9 +51,12 @@ class GAM(Learner):
         basis: spline columns per covariate, on average. The default grows with the rows and
             falls with the covariates: about 11 for one covariate and 200 rows, 4 for ten and
             2,000, and 5 for twenty and 200,000. Raise it for curves with many turns.
+        products: also try the product of every two covariates, each with its own shrinkage,
+            where there are at most 12 covariates and at least 20 rows for each product.
     """
 
     basis: int | None = None
+    products: bool = False
     differentiable = False
     symmetric = True
 
@@ -65,14 +71,23 @@ class GAM(Learner):
             return self.basis * columns, max(self.basis, alone)
         return min(max(round(alone * columns**0.4), columns), rows // 2), alone
 
+    def _pairs(self, rows: int, columns: int) -> int:
+        pairs = columns * (columns - 1) // 2
+        return (
+            pairs if self.products and pairs <= min(MOST_PRODUCTS, rows / ROWS_PER_PRODUCT) else 0
+        )
+
     def batch_size(self, rows: int, columns: int) -> int:
-        d = 1 + columns + self._size(rows, columns)[0]
+        d = 1 + columns + self._size(rows, columns)[0] + self._pairs(rows, columns)
         return 100_000 // (rows + d * d)
 
     def prepare(self, x: Array, y: Array, weight: Array, classes: int) -> tuple[Splines, Array]:
         x = _with_a_column(x)
         splines = Splines.of(x, weight, *self._size(*x.shape))
-        return splines, splines.columns(x)
+        columns = splines.columns(x)
+        return splines, jnp.vstack([columns, _products(splines, x)]) if self._pairs(
+            *x.shape
+        ) else columns
 
     def share(self, x: Array, y: Array, weight: Array, classes: int) -> tuple[Splines, Array]:
         # The basis ignores the target, so one compilation can serve every kind.
@@ -82,7 +97,7 @@ class GAM(Learner):
         splines, design = task.shared
         weights, y = task.weights, as_outputs(task.y, task.classes)
         problem = likelihood.Problem(design, y, weights, jnp.zeros_like(design[:, 0]), task.classes)
-        prior = _prior(splines, problem.mass)
+        prior = _prior(splines, problem.mass, len(design))
         if task.classes:
             return Additive(splines, *smooth_fit(problem, prior), task.classes)
         centre, spread = target_moments(y, weights)
@@ -91,7 +106,11 @@ class GAM(Learner):
         return Additive(splines, (coef * spread).at[..., :1].add(centre), converged, 0)
 
     def predict(self, state: Additive, x: Array) -> Array:
-        return as_predictions(state.splines.scores(state.coef, _with_a_column(x)), state.classes)
+        additive, paired = jnp.split(state.coef, [len(state.splines.roughness)], axis=-1)
+        scores = state.splines.scores(additive, _with_a_column(x))
+        if paired.shape[-1]:
+            scores += paired @ _products(state.splines, x)
+        return as_predictions(scores, state.classes)
 
     def converged(self, state: Additive) -> Array:
         return state.converged
@@ -102,12 +121,24 @@ def _with_a_column(x: Array) -> Array:
     return x if x.shape[1] else jnp.zeros((len(x), 1), x.dtype)
 
 
-def _prior(splines: Splines, mass: Array) -> Prior:
-    """One variance for each covariate's slope and one for its curve; the intercept is free."""
-    p, d, dtype = len(splines.knots), len(splines.roughness), splines.knots.dtype
-    family = np.repeat([-1, 0, 1], [1, p, d - p - 1])
-    member = (family == np.arange(2)[:, None, None]) & splines.owners()
-    pooling, caution = np.array([POOLING, CAUTION], dtype)[..., None]
+def _products(splines: Splines, x: Array) -> Array:
+    """`[pairs, n]` products of two standardised covariates."""
+    factors = jnp.clip((x - splines.centre) * splines.scale, -REACH, REACH).T
+    first, second = np.triu_indices(len(factors), 1)
+    return factors[first] * factors[second]
+
+
+def _prior(splines: Splines, mass: Array, d: int) -> Prior:
+    """One variance for each slope, each curve and each product; the intercept is free."""
+    p, additive, dtype = len(splines.knots), len(splines.roughness), splines.knots.dtype
+    pairs = d - additive
+    family = np.repeat([-1, 0, 1, 2], [1, p, additive - p - 1, pairs])
+    groups, families = max(p, pairs), 3 if pairs else 2
+    owners = jnp.pad(splines.owners(), ((0, groups - p), (0, 0)))
+    owners = jnp.hstack([owners, np.eye(groups, pairs, dtype=bool)])
+    member = (family == np.arange(families)[:, None, None]) & owners
+    pooling, caution = np.array([POOLING, CAUTION], dtype)[:, :families, None]
     # With few rows to a covariate, separate variances would mostly fit noise.
     pooling = pooling + (4 * p / mass[:, None, None]) ** 2
-    return Prior(member.astype(dtype), splines.roughness, pooling, caution)
+    roughness = jnp.pad(splines.roughness, (0, pairs), constant_values=1)
+    return Prior(member.astype(dtype), roughness, pooling, caution)

@@ -32,13 +32,14 @@ class Stack(QueryLearner):
     serves both; otherwise the training rows are cut into four.
 
     Args:
-        members: learners or scikit-learn estimators; by default `GLM`, `GAM` and `Boosting`.
+        members: learners or scikit-learn estimators; by default `GLM()`,
+            `GAM(products=True)` and `Boosting()`. Trees alone are slow to learn a product.
     """
 
     traced = ("members",)
 
     def __init__(self, members: Sequence[Any] | None = None) -> None:
-        chosen = (GLM(), GAM(), Boosting()) if members is None else members
+        chosen = (GLM(), GAM(products=True), Boosting()) if members is None else members
         self.members = tuple(as_learner(member) for member in chosen)
         if not self.members:
             raise ValueError("A Stack needs at least one member.")

@@ -131,3 +131,16 @@ def test_penalty_maximises_the_restricted_likelihood():
 def test_bad_basis_is_refused(basis):
     with pytest.raises(ValueError, match="basis must be"):
         GAM(basis=basis)
+
+
+@pytest.mark.usefixtures("x64")
+def test_products_find_the_one_interaction_that_an_additive_fit_misses():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 5))
+    truth = np.sin(2 * x[:, 0]) + 0.5 * x[:, 1] * x[:, 2]
+    y = truth + rng.normal(size=1000)
+    additive, paired = (
+        np.mean((out_of_fold(GAM(products=products), x, y, 0)[0] - truth) ** 2)
+        for products in (False, True)
+    )
+    assert paired < 0.04 < 0.2 < additive
