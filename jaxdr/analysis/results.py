@@ -53,7 +53,7 @@ class Results:
     def note(self, rows: Any, text: str, undefined: bool = False) -> None:
         """Explain some rows, and blank those that have no meaning."""
         rows = np.broadcast_to(rows, self.freedom.shape)
-        for row in np.flatnonzero(rows):
+        for row in np.flatnonzero(rows).tolist():
             self.notes.setdefault(row, []).append(text)
         if undefined:
             self.values[:, rows] = np.nan

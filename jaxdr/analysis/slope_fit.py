@@ -81,11 +81,12 @@ class SlopeFit(Fit):
         joined, details = self._effects(self._store, {"methods": tuple(methods)}, groups, joint)
         results = self._labelled({**self._scores, "method": methods}, joined, groups)
         if by is not None:
-            counted = self._study.weights > 0
+            counted, arms = self._study.weights > 0, self._arms.max() + 1
             least = np.array(
                 [
-                    np.bincount(self._arms[member & counted], minlength=self._arms.max() + 1).min()
+                    np.bincount(self._arms[member & counted], minlength=arms).min()
                     for _, member in groups
+                    if member is not None
                 ]
             )
             least = np.tile(least.repeat(len(self._treatments)), len(methods))
@@ -179,7 +180,7 @@ class InstrumentalFit(SlopeFit):
         """
         results = self._default if by is None else self._results(by)
         assert results.score is not None
-        columns = {
+        columns: dict[str, Any] = {
             name: results.labels[name] for name in ("method", "group") if name in results.labels
         }
         sets = robust_sets(results.score, critical_value(level, results.freedom))

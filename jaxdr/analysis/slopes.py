@@ -275,7 +275,7 @@ def _mean_of(
 def _first_stage_mean(
     study: Study, a: Variable, learner: Learner, outcome_learner: Any
 ) -> Nuisance:
-    """Its target is a prediction, so where the treatment's model only classifies, use the outcome's."""
+    """Its target is numeric, so if the treatment's learner only classifies, use the outcome's."""
     regressor = study.learner(outcome_learner) if learner.objection(0, False) else learner
     return _mean_of(
         [replace(a, levels=None)], ["first_stage_mean"], study.treatment_covariates, regressor

@@ -18,7 +18,7 @@ from jaxdr.core.folds import line_up
 from jaxdr.core.learner import Learner
 from jaxdr.core.nuisances import Models
 from jaxdr.core.score import Rows
-from jaxdr.core.tracing import compiled
+from jaxdr.core.tracing import HostOrDevice, compiled
 from jaxdr.data import roles, splitting, supplied
 from jaxdr.data.covariates import Covariates
 from jaxdr.data.errors import DataError
@@ -154,7 +154,7 @@ class Study:
                 binary = name == "propensity" and values.shape[1] == 2
                 supplied.check_chances(values, f"The {name} predictions", sum_to_one=binary)
             self.supplied[name] = values
-        weighted = np.ptp(self.weights[self.weights > 0]) > 0
+        weighted = bool(np.ptp(self.weights[self.weights > 0]))
         for name, nuisance in self.fitted.items():
             for classes in set(nuisance.classes):
                 if objection := nuisance.learner.objection(classes, weighted):
@@ -273,7 +273,9 @@ def _rounded_up(count: int) -> int:
 
 
 @compiled("dtype", "centre")
-def _columns(matrix: Array, rows: Array, signs: Array, dtype: str, centre: bool) -> Array:
+def _columns(
+    matrix: HostOrDevice, rows: HostOrDevice, signs: HostOrDevice, dtype: str, centre: bool
+) -> Array:
     chosen = matrix[rows] * signs[:, None]
     if centre and dtype == "float32":  # an offset would use up the digits
         chosen -= jnp.mean(chosen, axis=1, keepdims=True)

@@ -258,9 +258,8 @@ class TreatmentFit(Fit):
         name = "trim" if trim else "clip"
         if bounds is BOUNDS:
             bounds = [bound * 2 / len(self._own) for bound in BOUNDS]
-        tables = pd.concat(
-            self.table(**{name: bound}, **options).assign(**{name: bound}) for bound in bounds
-        )
+        settings: list[dict[str, Any]] = [{name: bound} for bound in bounds]
+        tables = pd.concat(self.table(**options, **one).assign(**one) for one in settings)
         return tables[~tables["estimand"].str.startswith("mean")].reset_index(drop=True)
 
     def posterior_draws(self, **options: Any) -> pd.DataFrame:

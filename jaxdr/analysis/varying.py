@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxdr.analysis.results import Joined, Results
 from jaxdr.analysis.store import Inputs, Store
@@ -13,7 +12,7 @@ from jaxdr.core.estimate import Moments
 from jaxdr.core.nuisances import Nuisances
 from jaxdr.core.score import Rows, each_score, project
 from jaxdr.core.smoothing import KERNELS, Windows, undersmoothed_bandwidth
-from jaxdr.core.tracing import compiled
+from jaxdr.core.tracing import HostOrDevice, compiled
 from jaxdr.data.errors import DataError, check_limit, listing
 from jaxdr.data.frame import as_names
 
@@ -47,7 +46,8 @@ def _spread(
 
 
 @compiled()
-def _project(a: Array, b: Array, basis: Array, rows: Rows) -> Moments:
+def _project(question: Any, fitted: Nuisances, basis: HostOrDevice, rows: Rows) -> Moments:
+    a, b = question.scores(fitted, rows)
     return each_score(lambda a, b: rows.moments(project(a, b, basis, rows.weights)).alone(), a, b)
 
 
@@ -77,11 +77,7 @@ def projection(
     undo = np.diag(1 / spread)
     undo[0] -= centre / spread
     basis = basis.astype(study.compute.dtype)
-    solved = store.ask(
-        lambda inputs, fitted: _project(
-            *inputs.question.scores(fitted, inputs.rows), basis, inputs.rows
-        )
-    )
+    solved = store.ask(lambda inputs, fitted: _project(inputs.question, fitted, basis, inputs.rows))
     moments = Moments(solved.value @ undo.T, undo @ solved.covariance @ undo.T)
     return _results(labels, "coefficient", names, moments, True, freedom)
 
@@ -103,16 +99,21 @@ class Smoother:
         bandwidth = undersmoothed_bandwidth(values) if bandwidth is None else float(bandwidth)
         if not 0 < bandwidth < np.inf:
             raise DataError(
-                f"The bandwidth for {name!r} is {bandwidth}. It must be positive, and the column must vary."
+                f"The bandwidth for {name!r} is {bandwidth}. It must be positive, and the "
+                "column must vary."
             )
         if at is None:
-            at = np.linspace(*np.quantile(values, [0.05, 0.95]), DEFAULT_POINTS)
+            low, high = np.quantile(values, [0.05, 0.95])
+            at = np.linspace(low, high, DEFAULT_POINTS)
         self._at = np.ravel(at).astype(float)
         if not len(self._at) or not np.isfinite(self._at).all():
             raise ValueError("at must hold one or more finite numbers.")
         check_limit("points", len(self._at), "Ask for fewer.")
-        near = ((v - values[0]).astype(study.compute.dtype) for v in (column.values, self._at))
-        self._windows = Windows(next(near), next(near), bandwidth, kernel)
+        # An offset would use up the digits of float32.
+        values, at = (
+            (v - values[0]).astype(study.compute.dtype) for v in (column.values, self._at)
+        )
+        self._windows = Windows(values, at, bandwidth, kernel)
         self._study, self._store = study, store
 
     def effective_rows(self, arms: np.ndarray) -> np.ndarray:
@@ -127,10 +128,9 @@ class Smoother:
         """The local effects, and the `[repeats, rows, 2]` moments of their scores."""
 
         def ask(inputs: Inputs, nuisances: Nuisances) -> Any:
-            scores = (*inputs.question.scores(nuisances, inputs.rows), inputs.rows)
-            return self._windows.score_moments(*scores), self._windows.joint_moments(
-                *scores
-            ) if joint else None
+            a, b = inputs.question.scores(nuisances, inputs.rows)
+            moments = self._windows.joint_moments(a, b, inputs.rows) if joint else None
+            return self._windows.score_moments(a, b, inputs.rows), moments
 
         score, moments = self._store.ask(ask)
         shape = (*score.value.shape[:2], -1)

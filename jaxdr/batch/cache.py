@@ -12,5 +12,5 @@ def cache_compilations(directory: str | os.PathLike[str]) -> None:
     finds there, so use a directory that only you can write to.
     """
     jax.config.update("jax_compilation_cache_dir", os.path.expanduser(directory))
-    # By default JAX stores only programs that took a second to compile, and ours are many and small.
+    # By default JAX stores only programs that took a second to compile, and ours are smaller.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxdr.core.estimate import Estimate
 from jaxdr.core.score import solve
-from jaxdr.core.tracing import record
+from jaxdr.core.tracing import HostOrDevice, record
 
 TARGETS = ("ate", "att", "atc", "ato")
 TINY = 1e-15  # keeps an arm that a row could not take from giving 0 / 0
@@ -33,7 +33,7 @@ class Arms:
         q: Array,
         g: Array,
         target: str = "ate",
-        missing: tuple[Array, Array] | None = None,
+        missing: tuple[HostOrDevice, HostOrDevice] | None = None,
     ) -> "Arms":
         """`g` is `[arms, n]`; `missing` holds `observed [n]` and its probability `[arms, n]`."""
         took = a == jnp.arange(len(g))[:, None]
@@ -76,7 +76,7 @@ class Arms:
         return solve(self.own.astype(self.y.dtype), self.own * self.y, weights)
 
 
-def inverse_weights(g: Array, target: str) -> Array:
+def inverse_weights(g: HostOrDevice, target: str) -> HostOrDevice:
     """`[arms, n]` weights `h / g` that carry each arm to the target population; NumPy or JAX."""
     if target not in TARGETS:
         raise ValueError(f"target must be one of {TARGETS}, not {target!r}.")
@@ -93,7 +93,7 @@ def of_own_arm(own: Array, values: Array) -> Array:
     return chosen[0] + chosen[1] if len(own) == 2 else chosen.sum(0)
 
 
-def automatic_floors(own: Array, weights: Array) -> Array:
+def automatic_floors(own: HostOrDevice, weights: HostOrDevice) -> HostOrDevice:
     """`share * min(0.1, 5 / (sqrt(m) * log(m)))` for each arm of `m` rows; NumPy or JAX."""
     xp = weights.__array_namespace__()
     rows = xp.maximum((own & (weights > 0)).sum(1), 2).astype(weights.dtype)
@@ -102,8 +102,8 @@ def automatic_floors(own: Array, weights: Array) -> Array:
 
 
 def raise_to_floors(
-    g: Array, response: Array | None, floors: Array, target: str
-) -> tuple[Array, Array | None]:
+    g: HostOrDevice, response: HostOrDevice | None, floors: HostOrDevice, target: str
+) -> tuple[HostOrDevice, HostOrDevice | None]:
     """Floor each arm's chance of being taken and observed; NumPy or JAX.
 
     A propensity that the target cancels is left alone: its weight is bounded already.

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxdr.core.folds import Split, Table, as_table
 from jaxdr.core.learner import Answers, Learner, Query, Task
-from jaxdr.core.tracing import compiled, record, static
+from jaxdr.core.tracing import HostOrDevice, compiled, record, static
 
 
 @record
@@ -32,7 +32,12 @@ class Regression:
 
     @staticmethod
     def of(
-        learner: Learner, x: Array, y: Array, weight: Array, classes: int, rows: Array | None = None
+        learner: Learner,
+        x: Array,
+        y: Array,
+        weight: Array,
+        classes: int,
+        rows: HostOrDevice | None = None,
     ) -> "Regression":
         """The regression of `y` on `x`, trained on `rows`; a negative row number is padding."""
         x_new = x
@@ -44,7 +49,13 @@ class Regression:
 
     @staticmethod
     def with_arm(
-        learner: Learner, x: Array, y: Array, weight: Array, classes: int, arm: Array, arms: int
+        learner: Learner,
+        x: Array,
+        y: Array,
+        weight: Array,
+        classes: int,
+        arm: HostOrDevice,
+        arms: int,
     ) -> "Regression":
         """One regression with the arm as a feature, to be predicted under every arm."""
         # Beyond two arms none is left out, so that a penalty treats them all alike.
@@ -87,5 +98,5 @@ def _gather(x: Array, y: Array, weight: Array, rows: Array) -> tuple[Array, Arra
 
 
 @compiled()
-def _append(x: Array, settings: Array, arm: Array) -> Array:
+def _append(x: Array, settings: HostOrDevice, arm: HostOrDevice) -> Array:
     return jnp.hstack([x, settings[arm]])

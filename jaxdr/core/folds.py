@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdr.core.tracing import compiled, record, static
+from jaxdr.core.tracing import HostOrDevice, compiled, record, static
 
 # Each round decouples any two rows with probability one half.
 SHUFFLE_ROUNDS = 16
@@ -81,7 +81,7 @@ def line_up(strata: Any, count: int, of_row: Any = None) -> Units:
 
 @compiled("count")
 def draw_split(
-    key: Array, units: Units, repeats: Array, count: int, given: Array | None = None
+    key: Array, units: Units, repeats: HostOrDevice, count: int, given: Array | None = None
 ) -> Split:
     """Deal the units into `count` folds, as evenly as possible within every stratum.
 
@@ -108,7 +108,7 @@ def _mix(bits: Array) -> Array:
     return bits ^ (bits >> 16)
 
 
-def _shuffle(key: Array, units: Units, repeats: Array) -> Array:
+def _shuffle(key: Array, units: Units, repeats: HostOrDevice) -> Array:
     """A random permutation of the ranks in every stratum, `[repeats, units]`.
 
     This is the swap-or-not shuffle: each round pairs every rank with its mirror image about a

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxdr.core.folds import Split, Table
-from jaxdr.core.tracing import compiled, record, refuse_derivatives, static
+from jaxdr.core.tracing import HostOrDevice, compiled, record, refuse_derivatives, static
 
 
 @record
@@ -77,8 +77,8 @@ class Query:
     """
 
     x: Array  # [m, p - t]
-    settings: Array  # [settings, t] values that the last t columns take in all rows, in turn
-    folds: Array  # [repeats, m]
+    settings: HostOrDevice  # [settings, t] values that the last t columns take in all rows, in turn
+    folds: HostOrDevice  # [repeats, m]
     sources: Table = static()  # [slots, folds] the fit, within its repeat, that predicts the fold
 
     def rows(self, setting: Array) -> Array:
@@ -100,7 +100,7 @@ class Answers:
     """What a batch of fits says about some queries."""
 
     predictions: tuple[Array, ...]  # one per query
-    converged: Array  # [fits]
+    converged: HostOrDevice  # [fits]
     draws: tuple[Array, ...] | None = None  # like predictions, with posterior draws last
     members: Array | None = None  # [fits, members, 2] a stack's inner losses and weights
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxdr.core.crossfit import Regression
 from jaxdr.core.folds import Split
 from jaxdr.core.learner import Answers
-from jaxdr.core.tracing import compiled, record
+from jaxdr.core.tracing import HostOrDevice, compiled, record
 
 Models = dict[str, tuple[Regression, ...]]
 
@@ -20,9 +20,9 @@ Models = dict[str, tuple[Regression, ...]]
 class Nuisances:
     """Out-of-fold predictions for a chunk of repeats, by name, as the learners left them."""
 
-    answers: dict[str, tuple[Array, ...]]
+    answers: dict[str, tuple[HostOrDevice, ...]]
     draws: dict[str, tuple[Array, ...]]
-    folds: Array  # [repeats, n]
+    folds: HostOrDevice  # [repeats, n]
     resample: Array | None = None  # [repeats, n] multipliers of the weights, in a bootstrap
 
     def columns(self) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class Variables:
         elif method == "ml_iv":
             instrument = fitted["first_stage"] - fitted["first_stage_mean"]
         else:
+            assert self.z is not None
             instrument = self.z - fitted["instrument"]
             if len(instrument) > 1:
                 instrument = self._combine(instrument, treatment[0], fitted["fold"][0], weights)

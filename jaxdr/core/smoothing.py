@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxdr.core.estimate import Moments
 from jaxdr.core.score import Rows, each_score, score_moments, solve
-from jaxdr.core.tracing import compiled, record, static
+from jaxdr.core.tracing import HostOrDevice, compiled, record, static
 
 # Each kernel's shape, and the standard deviation by which it is scaled to unit variance.
 KERNELS: dict[str, tuple[Any, float]] = {
@@ -32,8 +32,8 @@ def undersmoothed_bandwidth(values: np.ndarray) -> float:
 class Windows:
     """Kernel weights around the points `at`."""
 
-    values: Array  # [n]
-    at: Array  # [points]
+    values: HostOrDevice  # [n]
+    at: HostOrDevice  # [points]
     bandwidth: Any
     kernel: str = static()
 
@@ -48,7 +48,7 @@ class Windows:
         return jax.lax.map(lambda at: function(self.weights(at)), self.at, batch_size=batch)
 
     @compiled()
-    def effective_rows(self, weights: Array) -> Array:
+    def effective_rows(self, weights: HostOrDevice) -> Array:
         """`[points, k]` effective sample sizes, under `[k, n]` row weights.
 
         The nearest rows count for no more than their kernel weight, even when they are alone.

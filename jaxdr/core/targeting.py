@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -86,7 +87,7 @@ def _bracketed_newton(
     # The last step is still taken, which squares this error.
     tolerance = 1e-5 if start.dtype == jnp.float64 else 5e-4
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def advance(state: Any) -> Any:
         at, below, above, _, count = state
         value, slope = function(at)
         below, above = jnp.where(value < 0, at, below), jnp.where(value > 0, at, above)

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, ParamSpec, TypeVar, dataclass_transform
+from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 from jax.extend.core import take_current_trace
 
 P = ParamSpec("P")
 T = TypeVar("T")
+HostOrDevice: TypeAlias = Any  # a NumPy or a JAX array
 
 # XLA uses half of an AVX-512 register unless told otherwise. Only an outermost `jit` may say so.
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}

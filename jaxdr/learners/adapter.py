@@ -88,7 +88,7 @@ class Sklearn(QueryLearner):
         if objection := self.objection(classes, weighted):
             raise TypeError(f"{objection}.")
         per_repeat = len(weights) // len(queries[0].folds)
-        fits = np.flatnonzero(weights.any(1))
+        fits = np.flatnonzero(weights.any(1)).tolist()
 
         def asked(query: Query, fit: int) -> tuple[np.ndarray, ...]:
             """The slots and rows that a fit fills."""
@@ -169,7 +169,7 @@ def _fit_and_predict(estimator: Any, seed: int, classes: int, sample: Any, new: 
             model.set_params(**{name: int(seed)})
         elif getattr(value, "shuffle", False) and getattr(value, "random_state", 0) is None:
             value.random_state = int(seed)  # a splitter, whose settings `set_params` cannot reach
-    options = {} if weight is None else {_weight_argument(model): weight}
+    options = {} if weight is None else {str(_weight_argument(model)): weight}
     model.fit(x, y.astype(int) if classes else y, **options)
     if not classes:
         return np.ravel(model.predict(new))

@@ -132,7 +132,7 @@ def _combine(
 
     predictions = []
     for number, query in enumerate(queries, 1):
-        total = 0
+        total = jnp.zeros((), weights.dtype)
         for member, weight in zip(members, mix.T, strict=True):
             answer = member.predictions[number]
             mean = answer.reshape(len(answer), len(query.sources), -1, *answer.shape[2:]).mean(2)

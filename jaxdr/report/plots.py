@@ -154,7 +154,8 @@ def errors(draws: pd.DataFrame, coverage: pd.Series, ax: "Axes | None") -> "Axes
     """Each method's errors over a simulation's replicates, labelled with its coverage."""
     ax, steps = _axes(ax), []
     error = (draws["estimate"] - draws["truth"])[~draws["failed"]]
-    edges = np.linspace(*(np.quantile(error, [0.002, 0.998]) if len(error) else (-1, 1)), 41)
+    low, high = np.quantile(error, [0.002, 0.998]) if len(error) else (-1, 1)
+    edges = np.linspace(low, high, 41)
     for method in coverage.index:
         counts = np.histogram(error[draws["method"] == method], edges)[0]
         steps.append(ax.stairs(counts, edges, linewidth=1.5))

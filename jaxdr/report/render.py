@@ -56,7 +56,7 @@ def _cell(column: str, value: Any) -> str:
         return "-"
     if column == "p_value":
         return "<0.001" if value < 0.001 else f"{value:.3f}"
-    return f"{value:.3f}" if column in ("weight", "before", "after") else number(value)
+    return f"{value:.3f}" if column in ("weight", "before", "after") else number(float(value))
 
 
 def _cells(table: pd.DataFrame) -> list[list[str]]:

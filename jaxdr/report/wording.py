@@ -243,8 +243,10 @@ def treatment_account(
         f"change by {_interval(row)} on average."
         for row in effects.head(5).itertuples()
     ]
+    verdict = "Poor" if facts.overlap.poor else "Adequate"
+    floors = _names((f"{floor:.3g}" for floor in facts.overlap.floors), 6)
     account.lead = {
-        "Overlap": f"{'Poor' if facts.overlap.poor else 'Adequate'}. {_overlap(facts.overlap, labels)}",
+        "Overlap": f"{verdict}. {_overlap(facts.overlap, labels)}",
         "Result": " ".join(result) + " This assumes that the covariates hold every confounder.",
     }
     sizes = _names(
@@ -263,8 +265,8 @@ def treatment_account(
     account.details = {
         "Data": " ".join(filter(None, data)),
         **account.details,
-        "Bounds": f"Each arm's probability is floored, at {_names((f'{f:.3g}' for f in facts.overlap.floors), 6)}; "
-        f"no row is trimmed. TMLE bounded {_count(facts.bounded, 'prediction')} inside the outcome's range.",
+        "Bounds": f"Each arm's probability is floored, at {floors}; no row is trimmed. "
+        f"TMLE bounded {_count(facts.bounded, 'prediction')} inside the outcome's range.",
     }
     account.checklist = {
         "Estimand": f"The average treatment effect in the whole sample's population. {title}.",
@@ -274,7 +276,8 @@ def treatment_account(
         * facts.known_propensity,
         "Estimators": "AIPW and TMLE, from the same nuisance fits and folds. Each is consistent if "
         f"either the outcome model or the weights are right.{models}",
-        "Sensitivity to trimming": "See the tables across bounds. Clipping keeps the population; trimming changes it.",
+        "Sensitivity to trimming": "See the tables across bounds. Clipping keeps the "
+        "population; trimming changes it.",
         **account.checklist,
     }
     return account
@@ -287,12 +290,15 @@ def slope_account(
     outcome = _outcome(facts.outcome, facts.levels)
     title = f"Effect of {_names(facts.treatments)} on {outcome}"
     if facts.instruments:
-        title += f", with the {'instruments' if facts.instruments[1:] else 'instrument'} {_names(facts.instruments)}"
+        title += f", instrumented by {_names(facts.instruments)}"
         assumptions = (
             "Given the covariates, the instruments are as good as random, move the treatment, and "
             "reach the outcome through it alone."
         )
-        meaning = "Where the effect varies, each method averages it over those whom the instruments move, with its own weights."
+        meaning = (
+            "Where the effect varies, each method averages it over those whom the instruments "
+            "move, with its own weights."
+        )
         if (table["method"] == "late").any():
             meaning += " late is the mean effect among compliers, if nobody defies the instrument."
     else:

@@ -12,7 +12,7 @@ from jax.nn import sigmoid
 from jax.random import bernoulli, normal, split
 
 from jaxdr.batch.runner import as_key
-from jaxdr.core.tracing import compiled
+from jaxdr.core.tracing import HostOrDevice, compiled
 
 Data = tuple[Array, ...]
 
@@ -34,7 +34,7 @@ class Design:
         """One data set with the columns `x1, x2, ...`, `a`, `y`, and `z1, ...` if any."""
         with jax.enable_x64(True):
             data = jax.device_get(_draw(self, as_key(seed)))
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, values in zip("xayz", data, strict=False):
             names = (
                 [name] if values.ndim == 1 else [f"{name}{k + 1}" for k in range(values.shape[1])]
@@ -44,7 +44,7 @@ class Design:
 
 
 @compiled("design")
-def _draw(design: Design, key: Array) -> Data:
+def _draw(design: Design, key: HostOrDevice) -> Data:
     return design(jax.random.wrap_key_data(key))
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdr.batch.runner import Runner, as_key
 from jaxdr.batch.sizing import Compute, chunks_at_once, replicates_per_chunk
-from jaxdr.core.tracing import compiled
+from jaxdr.core.tracing import HostOrDevice, compiled
 from jaxdr.data.errors import DataError, check_limit
 from jaxdr.report import plots, render
 
@@ -200,7 +200,9 @@ def _replicate(key: Array, number: Array, data: Any, generate: Any, estimate: Es
 
 
 @compiled("generate", "estimate")
-def _chunk(key: Array, numbers: Array, data: Any, generate: Any, estimate: Estimator) -> Any:
+def _chunk(
+    key: HostOrDevice, numbers: HostOrDevice, data: Any, generate: Any, estimate: Estimator
+) -> Any:
     def one(lane: tuple[Array, Any]) -> Any:
         return _replicate(key, *lane, generate, estimate)
 

@@ -205,11 +205,12 @@ def test_what_is_not_differentiable_says_so():
         jax.eval_shape(jax.grad(lambda y: core.ate(KEY, x, a, y, learner=Boosting()).value), y)
 
 
-def test_miscoded_arms_give_nan_and_bad_arguments_raise():
+def test_miscoded_or_empty_arms_give_nan_and_bad_arguments_raise():
     x, a, y = designs.Linear(100)(KEY)
     result = core.ate(KEY, x, a + 1, y, learner=GLM())
     assert np.isnan(result.value)
     assert not result.converged
+    assert np.isnan(core.ate(KEY, x, 0 * a, y, learner=GLM()).value)
     y, a, q, g = given(200)
     assert np.isnan(core.aipw(y, a + 1, q, g).value).all()
     assert np.isnan(core.tmle(y, a + 1, q, g).value).all()

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contract import Contract
+from contract import Contract, out_of_fold
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 
