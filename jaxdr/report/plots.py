@@ -90,7 +90,8 @@ def forest(
     ax.scatter(table["estimate"], places, c=colours, zorder=3)
     labels = [
         f"{name}: {label}" if name else label
-        for name, label in zip(names, _labels(table), strict=True)
+        for name, one in zip(fits, tables, strict=True)
+        for label in _labels(one)
     ]
     ax.set_yticks(places, labels, **AS_TYPED)
     ax.set_ylim(0.4 - len(table), 0.6)
@@ -105,13 +106,14 @@ def forest(
 
 
 def along(table: pd.DataFrame, column: str, label: str, ax: "Axes | None" = None) -> "Axes":
-    """Effects and their intervals against one of the table's columns; crosses mark noted rows."""
+    """Effects and their bands against one of the table's columns; noted rows get a cross instead."""
     ax, table = _axes(ax), _effects(table).sort_values(column, kind="stable")
     lines, names = [], []
     for name, rows in table.groupby(np.array(_labels(table)), sort=False):
         (line,) = ax.plot(rows[column], rows["estimate"], marker="o" if len(rows) == 1 else None)
         colour = line.get_color()
-        ax.fill_between(rows[column], rows["lower"], rows["upper"], color=colour, alpha=0.15)
+        sound = rows["note"] == "" if "note" in rows else None
+        ax.fill_between(rows[column], rows["lower"], rows["upper"], sound, color=colour, alpha=0.15)
         lines.append(line)
         names.append(name)
     if "note" in table and len(noted := table[table["note"] != ""]):

@@ -85,6 +85,8 @@ def _outcome(name: Any, levels: Levels) -> str:
 
 
 def _interval(row: Any) -> str:
+    if note := getattr(row, "note", ""):
+        return f"{number(row.estimate)} ({note})"
     return f"{number(row.estimate)} (95% CI {number(row.lower)} to {number(row.upper)})"
 
 

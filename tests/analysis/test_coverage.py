@@ -118,18 +118,19 @@ def test_wrong_propensity_model_trials_subgroups_and_ratios():
 
 
 def test_bootstrap_of_the_baselines_matches_their_spread():
-    rng = np.random.default_rng(2)
-    options = {**QUICK, "covariates": ["x1", "x2"], "cluster": "id"}
-    fits = [
-        jaxdr.treatment_effect(population(rng, 1000, clustered=True)[0], **options)
-        for _ in range(150)
-    ]
-    ses = np.mean([fit.table(method=["gcomp", "ipw"])["se"] for fit in fits[:4]], 0)
-    estimates = []
-    for fit in fits:
-        data = fit.predictions()
-        estimates.append((data["outcome[1]"] - data["outcome[0]"]).mean())
-    np.testing.assert_allclose(ses[[2, 5]], np.std(estimates), rtol=0.2)
+    rng, estimates, ses = np.random.default_rng(2), [], []
+    for replicate in range(REPLICATES):
+        data = population(rng, 1000, clustered=True)[0]
+        fit = jaxdr.treatment_effect(data, **QUICK, covariates=["x1", "x2"], cluster="id")
+        fitted = fit.predictions()
+        means = [
+            (fitted[f"outcome[{k}]"].mean(), np.average(data["y"], weights=(data["a"] == k) / fitted[f"propensity[{k}]"]))
+            for k in (0, 1)
+        ]
+        estimates.append(np.diff(means, axis=0)[0])
+        if replicate < 6:
+            ses.append(fit.table(method=["gcomp", "ipw"]).query("estimand == 'ate'")["se"])
+    np.testing.assert_allclose(np.mean(ses, 0), np.std(estimates, 0), rtol=0.12)
 
 
 @pytest.mark.parametrize("instruments", [1, 5])
