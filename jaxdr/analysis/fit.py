@@ -14,6 +14,7 @@ from jaxdr.analysis.results import Joined, Results
 from jaxdr.analysis.store import Inputs, Store
 from jaxdr.analysis.study import Study
 from jaxdr.core.estimate import Moments
+from jaxdr.core.learner import Learner
 from jaxdr.core.nuisances import Nuisances, all_arms
 from jaxdr.data.errors import InferenceWarning, check_limit
 from jaxdr.data.roles import Variable
@@ -231,22 +232,25 @@ class Fit:
             fits = self._store.status.get(name, [(None, None)])
             # One model may give several columns: classes, or arms when they are a feature.
             columns = np.array_split(np.arange(len(nuisance.columns)), len(fits))
-            for (_, members), own in zip(fits, columns, strict=True):
+            learners: Sequence[Learner | None] = self._learners(name) or (None,)
+            for (_, members), own, learner in zip(fits, columns, learners, strict=True):
                 model = name if len(own) > 1 else nuisance.columns[own[0]]
-                learner = "supplied" if name in self._study.supplied else repr(nuisance.learner)
                 losses = nuisance.losses(self._first[name], own, self._study.weights)
-                rows.append((model, learner, *losses, np.nan))
-                if members is not None and isinstance(nuisance.learner, Stack):
-                    means = zip(nuisance.learner.members, members.mean(0, dtype=float), strict=True)
+                rows.append((model, repr(learner) if learner else "supplied", *losses, np.nan))
+                if members is not None and isinstance(learner, Stack):
+                    means = zip(learner.members, members.mean(0, dtype=float), strict=True)
                     rows += [
                         (model, repr(one), loss, np.nan, weight) for one, (loss, weight) in means
                     ]
         return pd.DataFrame(rows, columns=["model", "learner", "loss", "log_loss", "weight"])
 
+    def _learners(self, name: str) -> list[Learner]:
+        """Those that fitted a nuisance's models, which the data's shape may have changed."""
+        return [one.learner for one in self._store.inputs.models.get(name, ())]
+
     def _is_parametric(self, name: str) -> bool:
-        return name in self._study.fitted and isinstance(
-            self._study.fitted[name].learner, GLM | Mean
-        )
+        learners = self._learners(name)
+        return bool(learners) and all(isinstance(one, GLM | Mean) for one in learners)
 
     def _design(self, double: bool = False) -> wording.Design:
         study = self._study
@@ -266,7 +270,9 @@ class Fit:
             repeats=self.repeats,
             seed=study.settings.seed,
             models={
-                name: (repr(one.learner), one.covariates) if name in study.fitted else None
+                name: (" and ".join(dict.fromkeys(map(repr, self._learners(name)))), one.covariates)
+                if name in study.fitted
+                else None
                 for name, one in study.nuisances.items()
             },
             flexible=not all(map(self._is_parametric, study.fitted)),

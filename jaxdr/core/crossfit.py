@@ -40,7 +40,7 @@ class Regression:
         rows: HostOrDevice | None = None,
     ) -> "Regression":
         """The regression of `y` on `x`, trained on `rows`; a negative row number is padding."""
-        x_new = x
+        x_new, learner = x, learner.suited_to(*x.shape)
         if rows is not None:
             x, y, weight, rows = _gather(x, y, weight, rows)
         shared = learner.share(x, y, weight, classes)

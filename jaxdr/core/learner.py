@@ -166,6 +166,10 @@ class Learner:
         """How many fits of this size train best together on a CPU."""
         return 1 + 50_000 // rows
 
+    def suited_to(self, rows: int, columns: int) -> "Learner":
+        """The learner to use on covariates of this shape."""
+        return self
+
     def objection(self, classes: int, weighted: bool) -> str | None:
         """Why this learner cannot fit such a target, if it cannot."""
         return None

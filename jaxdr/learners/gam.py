@@ -19,6 +19,7 @@ from jaxdr.learners.splines import Splines
 # of the others are absent; and the plain marginal likelihood finds an absent one too often.
 POOLING = (3.0, 0.02, 0.02)
 CAUTION = (1.0, 1.2, 2.0)
+MOST_COLUMNS = 1000
 MOST_PRODUCTS = 66  # those of 12 covariates
 ROWS_PER_PRODUCT = 20
 REACH = 3  # standard deviations at which a product's factors level off
@@ -45,7 +46,7 @@ class GAM(Learner):
     with few values only as many as they can use.
 
     Time grows with the square of the number of columns, and with its cube once they outnumber
-    the rows. Beyond a few hundred covariates, prefer `Lasso`.
+    the rows. Beyond a few hundred covariates, prefer `Lasso`; beyond 1,000 it refuses.
 
     Args:
         basis: spline columns per covariate, on average. The default grows with the rows and
@@ -77,6 +78,14 @@ class GAM(Learner):
             pairs if self.products and pairs <= min(MOST_PRODUCTS, rows / ROWS_PER_PRODUCT) else 0
         )
 
+    def suited_to(self, rows: int, columns: int) -> "GAM":
+        if columns > MOST_COLUMNS:
+            raise ValueError(
+                f"GAM takes at most {MOST_COLUMNS:,} encoded columns, not {columns:,}. Use Lasso, "
+                "or the default learner."
+            )
+        return self
+
     def batch_size(self, rows: int, columns: int) -> int:
         d = 1 + columns + self._size(rows, columns)[0] + self._pairs(rows, columns)
         return 100_000 // (rows + d * d)
@@ -85,9 +94,9 @@ class GAM(Learner):
         x = _with_a_column(x)
         splines = Splines.of(x, weight, *self._size(*x.shape))
         columns = splines.columns(x)
-        return splines, jnp.vstack([columns, _products(splines, x)]) if self._pairs(
-            *x.shape
-        ) else columns
+        if self._pairs(*x.shape):
+            columns = jnp.vstack([columns, _products(splines, x)])
+        return splines, columns
 
     def share(self, x: Array, y: Array, weight: Array, classes: int) -> tuple[Splines, Array]:
         # The basis ignores the target, so one compilation can serve every kind.

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxdr.core.tracing import record
 from jaxdr.learners import likelihood
 from jaxdr.learners.linalg import inverse_root
+from jaxdr.learners.links import mean_of
 from jaxdr.learners.perfit import dot, select
 from jaxdr.learners.scaling import safe_divide
 
@@ -32,9 +33,7 @@ class Prior:
     member: Array  # [families, groups, d] ones and zeros; a coefficient in no group is free
     roughness: Array  # [d] a coefficient's precision relative to its group's
     pooling: Array  # [fits, families, 1] pull of a family on its groups, in degrees of freedom
-    caution: (
-        ArrayLike  # [families, 1] what a degree of freedom costs; one is the marginal likelihood
-    )
+    caution: ArrayLike  # [families, 1] cost of a degree of freedom; 1 is the marginal likelihood
 
     def penalty(self, variance: Array) -> Array:
         """`[fits, 1, d]` precisions, from `[fits, families, groups]` variances."""
@@ -70,9 +69,9 @@ def smooth_fit(problem: likelihood.Problem, prior: Prior) -> tuple[Array, Array]
     mass, outputs, d = problem.mass, problem.y.shape[-2], len(problem.design)
     zero = jnp.zeros((len(mass), outputs, d), mass.dtype)
     if problem.classes:
-        curvature = jnp.zeros((len(mass), outputs * d, outputs * d), mass.dtype)
+        curvature = jnp.zeros((len(mass), outputs, d, d), mass.dtype)
     else:
-        curvature, moments = problem.hessian(zero), problem.gradient(zero)
+        curvature, moments = problem.hessian(zero)[:, None], problem.gradient(zero)
 
     def advance(state: tuple[Search, Array, Array]) -> tuple[Search, Array, Array]:
         old, curvature, count = state
@@ -80,7 +79,7 @@ def smooth_fit(problem: likelihood.Problem, prior: Prior) -> tuple[Array, Array]
             stale = ~old.done & ((old.drift > STALE) | (count > TUNING_STEPS))
             curvature = lax.cond(
                 stale.any(),
-                lambda: select(stale, problem.hessian(old.coef, stale), curvature),
+                lambda: select(stale, _curvature(problem, old.coef, stale), curvature),
                 lambda: curvature,
             )
             slope = problem.gradient(old.coef)
@@ -89,7 +88,7 @@ def smooth_fit(problem: likelihood.Problem, prior: Prior) -> tuple[Array, Array]
         penalty = likelihood.stabilised(replace(problem, penalty=old.next_penalty)).penalty
         step, rise, freedom = _newton_step(curvature, penalty, slope - penalty * old.coef)
         coef, used = old.coef + step, freedom.sum(1)
-        information = curvature[:, ::d, ::d].trace(axis1=1, axis2=2)
+        information = curvature[..., 0, 0].sum(1) * _identified(outputs)
         if problem.classes:
             drift = jnp.where(stale, 0, old.drift) + jnp.sqrt(safe_divide(rise, information))
             noise = jnp.ones_like(mass)
@@ -122,15 +121,40 @@ def smooth_fit(problem: likelihood.Problem, prior: Prior) -> tuple[Array, Array]
     return end.coef, end.done
 
 
+def _identified(outputs: int) -> float:
+    """The share of the coefficients that matter: raising all classes alike changes nothing."""
+    return max(outputs - 1, 1) / outputs
+
+
+def _curvature(problem: likelihood.Problem, coef: Array, wanted: Array) -> Array:
+    """`[fits, outputs, d, d]` blocks of the Hessian, one for each class.
+
+    The whole Hessian would cost the cube of the classes. Scaled thus, the blocks give the same
+    step if every row has the same chances, and one that converges otherwise.
+    """
+    fits, outputs, d = coef.shape
+    if outputs == 1:
+        return problem.hessian(coef, wanted)[:, None]
+    chance = mean_of(coef @ problem.design, problem.classes)
+    weights = problem.weights[:, None] * chance * (1 - chance) / _identified(outputs)
+    flat = replace(
+        problem, y=problem.design[:1], weights=weights.reshape(fits * outputs, -1), classes=0
+    )
+    return flat.hessian(coef.reshape(-1, 1, d), wanted.repeat(outputs)).reshape(fits, outputs, d, d)
+
+
 def _newton_step(curvature: Array, penalty: Array, slope: Array) -> tuple[Array, Array, Array]:
     """The step, the slope along it, and each column's `[fits, d]` degrees of freedom."""
-    identity = jnp.eye(curvature.shape[1], dtype=slope.dtype)
-    hessian = curvature + jnp.tile(penalty, slope.shape[1]) * identity
-    root = inverse_root(hessian)
+    _, outputs, d = slope.shape
+    hessian = curvature + penalty[:, None] * jnp.eye(d, dtype=slope.dtype)
+    root = inverse_root(hessian.reshape(-1, d, d)).reshape(hessian.shape)
     whitened = _times(root, slope)
-    variance = (root**2).sum(1).reshape(slope.shape)
-    return _times(root.mT, whitened), dot(whitened, whitened), (1 - penalty * variance).sum(1)
+    step = _times(root.mT, whitened)
+    if outputs > 1:
+        step -= step.mean(1, keepdims=True)  # the penalty is least where the classes sum to zero
+    freedom = (1 - penalty * (root**2).sum(2)).sum(1) * _identified(outputs)
+    return step, dot(whitened, whitened), freedom
 
 
 def _times(matrix: Array, coef: Array) -> Array:
-    return (matrix @ coef.reshape(len(coef), -1, 1)).reshape(coef.shape)
+    return (matrix @ coef[..., None])[..., 0]

@@ -17,6 +17,7 @@ from jaxdr.learners.adapter import as_learner
 from jaxdr.learners.boosting import Boosting
 from jaxdr.learners.gam import GAM
 from jaxdr.learners.glm import GLM
+from jaxdr.learners.lasso import Lasso
 from jaxdr.learners.scaling import safe_divide
 
 INNER_FOLDS = 4
@@ -34,6 +35,8 @@ class Stack(QueryLearner):
     Args:
         members: learners or scikit-learn estimators; by default `GLM()`,
             `GAM(products=True)` and `Boosting()`. Trees alone are slow to learn a product.
+            `Lasso()` takes the place of the `GAM` beyond 500 columns, or beyond 100 if there
+            are fewer than ten rows to each.
     """
 
     traced = ("members",)
@@ -43,6 +46,7 @@ class Stack(QueryLearner):
         self.members = tuple(as_learner(member) for member in chosen)
         if not self.members:
             raise ValueError("A Stack needs at least one member.")
+        self._is_default = members is None
         self.on_host = any(member.on_host for member in self.members)
         self.symmetric = all(member.symmetric for member in self.members)
 
@@ -51,6 +55,11 @@ class Stack(QueryLearner):
 
     def batch_size(self, rows: int, columns: int) -> int:
         return min(member.batch_size(rows, columns) for member in self.members) // 2
+
+    def suited_to(self, rows: int, columns: int) -> "Stack":
+        if self._is_default and columns > np.clip(rows // 10, 100, 500):
+            return Stack([GLM(), Lasso(), Boosting()])
+        return Stack([member.suited_to(rows, columns) for member in self.members])
 
     def objection(self, classes: int, weighted: bool) -> str | None:
         return next(filter(None, (m.objection(classes, weighted) for m in self.members)), None)

@@ -106,7 +106,7 @@ def forest(
 
 
 def along(table: pd.DataFrame, column: str, label: str, ax: "Axes | None" = None) -> "Axes":
-    """Effects and their bands against one of the table's columns; noted rows get a cross instead."""
+    """Effects and their bands against one of the table's columns; a noted row gets a cross."""
     ax, table = _axes(ax), _effects(table).sort_values(column, kind="stable")
     lines, names = [], []
     for name, rows in table.groupby(np.array(_labels(table)), sort=False):

@@ -124,7 +124,10 @@ def test_bootstrap_of_the_baselines_matches_their_spread():
         fit = jaxdr.treatment_effect(data, **QUICK, covariates=["x1", "x2"], cluster="id")
         fitted = fit.predictions()
         means = [
-            (fitted[f"outcome[{k}]"].mean(), np.average(data["y"], weights=(data["a"] == k) / fitted[f"propensity[{k}]"]))
+            (
+                fitted[f"outcome[{k}]"].mean(),
+                np.average(data["y"], weights=(data["a"] == k) / fitted[f"propensity[{k}]"]),
+            )
             for k in (0, 1)
         ]
         estimates.append(np.diff(means, axis=0)[0])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from contract import Contract, out_of_fold
 from scipy.optimize import minimize_scalar
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from jaxdr.learners import Task, likelihood
 from jaxdr.learners.gam import GAM
@@ -144,3 +144,13 @@ def test_products_find_the_one_interaction_that_an_additive_fit_misses():
         for products in (False, True)
     )
     assert paired < 0.04 < 0.2 < additive
+
+
+def test_many_classes_with_linear_scores_are_nearly_as_good_as_the_true_model():
+    x, slopes = noise(4000, 4), 0.8 * noise(4, 7, seed=1)
+    truth = softmax(x @ slopes, axis=1)
+    y = (np.random.default_rng(2).random((4000, 1)) > truth.cumsum(1)).sum(1)
+    predicted, converged = fitted(x, y, x, 7)
+    assert converged.all()
+    # Maximum likelihood in the true model loses half a unit for each of its 30 parameters.
+    assert (truth * np.log(truth / predicted[0])).sum() < 2 * 15

@@ -3,14 +3,16 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from contract import Contract, N, out_of_fold, sample, split
 from scipy.optimize import minimize
 from sklearn.linear_model import LinearRegression
 from sklearn.neighbors import KNeighborsRegressor
 
+import jaxdr
 from jaxdr.core.crossfit import Regression
-from jaxdr.learners import GLM, Learner, Mean, Sklearn, Stack, Task
+from jaxdr.learners import GAM, GLM, Learner, Mean, Sklearn, Stack, Task
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -72,3 +74,16 @@ def test_one_member_is_that_member_and_fit_predict_works_by_hand():
     stack = Stack([GLM(), Mean()])
     state = stack.train(Task.of(jax.random.key(0), x, y, np.ones((2, N))))
     assert np.mean((stack.predict(state, x[:50]) - truth[:50]) ** 2) < 0.02 * truth.var()
+
+
+def test_default_finds_a_sparse_signal_among_more_columns_than_a_gam_takes():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(120, 1001))).add_prefix("x")
+    roles = {"outcome": "y", "treatment": "a", "covariates": list(data), "folds": 4, "repeats": 1}
+    data["a"] = data["x0"] + rng.normal(size=120)
+    data["y"] = 3 * data["x0"] + rng.normal(size=120)
+    losses = jaxdr.partially_linear(data, **roles).losses().query("model == 'outcome'")
+    assert losses["loss"].iloc[0] < 0.2 * data["y"].var()
+    assert losses.loc[losses["weight"].idxmax(), "learner"].startswith("Lasso")
+    with pytest.raises(ValueError, match="at most 1,000 encoded columns"):
+        jaxdr.partially_linear(data, **roles, learner=Stack([GLM(), GAM()]))
