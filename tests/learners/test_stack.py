@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from contract import Contract, N, out_of_fold, sample, split
 from scipy.optimize import minimize
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LassoCV, LinearRegression
+from sklearn.model_selection import cross_val_predict
 from sklearn.neighbors import KNeighborsRegressor
 
 import jaxdr
@@ -83,7 +84,9 @@ def test_default_finds_a_sparse_signal_among_more_columns_than_a_gam_takes():
     data["a"] = data["x0"] + rng.normal(size=120)
     data["y"] = 3 * data["x0"] + rng.normal(size=120)
     losses = jaxdr.partially_linear(data, **roles).losses().query("model == 'outcome'")
-    assert losses["loss"].iloc[0] < 0.2 * data["y"].var()
+    # With four folds, each member is trained on half of the rows.
+    peer = cross_val_predict(LassoCV(cv=3), data[roles["covariates"]], data["y"], cv=2)
+    assert losses["loss"].iloc[0] < 1.1 * np.mean((peer - data["y"]) ** 2)
     assert losses.loc[losses["weight"].idxmax(), "learner"].startswith("Lasso")
     with pytest.raises(ValueError, match="at most 1,000 encoded columns"):
         jaxdr.partially_linear(data, **roles, learner=Stack([GLM(), GAM()]))
