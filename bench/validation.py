@@ -48,6 +48,13 @@ def simulated(entry, design, seed, **options):
     )
 
 
+def with_robust(table, sets, truth):
+    """The table, and for each row another that covers the truth just if its robust set does."""
+    inside = [any(low <= truth <= high for low, high in pieces) for pieces in sets]
+    lower = np.where(inside, -np.inf, np.inf)
+    return pd.concat([table, table.assign(estimand="robust_set", lower=lower, upper=np.inf)])
+
+
 def performance(tables, truth):
     """For each method and estimand of many tables: bias, spread and coverage."""
     rows = pd.concat(tables)
@@ -56,11 +63,14 @@ def performance(tables, truth):
     )
     for (method, estimand), one in rows.groupby(["method", "estimand"], sort=False):
         share = one["covers"].mean()
+        figures = {
+            "Bias": one["error"].mean(),
+            "SD": one["error"].std(),
+            "Mean SE": one["se"].mean(),
+        }
         yield {
             "Estimator": f"`{method}`" + f", `{estimand}`" * (estimand != "effect"),
-            "Bias": f"{one['error'].mean():.3f}",
-            "SD": f"{one['error'].std():.3f}",
-            "Mean SE": f"{one['se'].mean():.3f}",
+            **{name: f"{v:.3f}" * (estimand != "robust_set") for name, v in figures.items()},
             "Coverage (MC SE)": f"{share:.1%} ({(share * (1 - share) / len(one)) ** 0.5:.1%})",
         }
 
@@ -129,15 +139,7 @@ def coverage(options):
 
     def instrumented(design, seed, **settings):
         fit = simulated(jaxdr.instrumental, design, seed, **settings)
-        table = fit.table()
-        inside = [
-            any(low <= design.truth <= high for low, high in pieces)
-            for pieces in fit.strength()["robust_set"]
-        ]
-        robust = table.assign(
-            estimand="robust_set", lower=np.where(inside, -np.inf, np.inf), upper=np.inf
-        )
-        return pd.concat([table, robust])
+        return with_robust(fit.table(), fit.strength()["robust_set"], design.truth)
 
     rows, seeds = [], range(options.replicates)
 
@@ -200,10 +202,7 @@ def coverage(options):
             each(functools.partial(instrumented, design, **settings), range(count)),
             design.truth,
         )
-    return [
-        row | dict.fromkeys(["Bias", "SD", "Mean SE"] * ("robust" in row["Estimator"]), "")
-        for row in rows
-    ]
+    return rows
 
 
 def schemes(options):
@@ -368,13 +367,12 @@ def curve(options):
         ).curve("x1", at),
         range(options.replicates),
     )
-    return [
-        {"At": point, "Truth": f"{-2 * np.cos(point):.3f}", **row}
-        for point in at
-        for row in performance(
-            [table[table["at"] == point] for table in tables], -2 * np.cos(point)
-        )
-    ]
+    rows = []
+    for point in at:
+        truth, near = design.effect(point).item(), [t[t["at"] == point] for t in tables]
+        found = performance([with_robust(t, t["robust_set"], truth) for t in near], truth)
+        rows += [{"At": point, "Truth": f"{truth:.3f}", **row} for row in found]
+    return rows
 
 
 def losses(options):

@@ -2,6 +2,13 @@ import jax
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests spend their time compiling, so only those marked `optimised` optimise."""
+    quick = not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", quick)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -41,11 +41,13 @@ def test_page_runs_without_warnings(page):
     assert "jaxdr" in run_page(ROOT / "docs" / page)
 
 
+@pytest.mark.optimised
 def test_readme_shows_its_real_output(capsys):
     run_page(ROOT / "README.md")
     assert capsys.readouterr().out.split() == blocks(ROOT / "README.md", "text")[0].split()
 
 
+@pytest.mark.optimised
 def test_quitting_smoking_adds_about_three_kilograms(tmp_path, monkeypatch):
     fit = run_example("nhefs.py", tmp_path, monkeypatch)["fit"]
     effects = fit.table().query("estimand == 'ate'")
@@ -54,6 +56,7 @@ def test_quitting_smoking_adds_about_three_kilograms(tmp_path, monkeypatch):
     assert not fit.overlap().poor
 
 
+@pytest.mark.optimised
 def test_slopes_rank_two_treatments_wrongly(tmp_path, monkeypatch):
     tables = run_example("two_treatments.py", tmp_path, monkeypatch)["tables"]
     estimate, se = np.array([table[["estimate", "se"]].iloc[-1] for table in tables.values()]).T

@@ -54,7 +54,7 @@ class Sklearn(QueryLearner):
             return f"{self} is a regressor, but the target has {classes} classes: use a classifier"
         if classifies and not classes:
             return f"{self} is a classifier, but the target is numeric: use a regressor"
-        if classifies and not hasattr(self.estimator, "predict_proba"):
+        if classifies and not _gives_probabilities(self.estimator):
             return f"{self} gives labels but no probabilities: use one with predict_proba"
         if weighted and _weight_argument(self.estimator) is None:
             return f"{self} takes no sample_weight, so it cannot honour the weights"
@@ -136,12 +136,25 @@ def _answer_shape(query: Query, classes: int) -> tuple[int, ...]:
     return (*shape, classes) if classes > 2 else shape
 
 
+def _gives_probabilities(classifier: Any) -> bool:
+    """A stack left to its default final step only shows `predict_proba` once it is fitted."""
+    return hasattr(classifier, "predict_proba") or any(
+        value is None and name.rpartition("__")[2] == "final_estimator"
+        for name, value in classifier.get_params().items()
+    )
+
+
 def _weight_argument(estimator: Any) -> str | None:
-    """The argument of `fit` that takes row weights, looking inside pipelines and searches."""
+    """The argument of `fit` that takes row weights, looking inside composite estimators."""
     from sklearn.utils.validation import has_fit_parameter
 
     if has_fit_parameter(estimator, "sample_weight"):
         return "sample_weight"
+    if hasattr(estimator, "estimators"):  # stacks and votes hand the weights to every member
+        members = [member for _, member in estimator.estimators if member != "drop"]
+        members.append(getattr(estimator, "final_estimator", None))
+        taken = all(m is None or _weight_argument(m) == "sample_weight" for m in members)
+        return "sample_weight" if taken else None
     if hasattr(estimator, "steps"):
         name, last = estimator.steps[-1]
         inner = _weight_argument(last)

@@ -9,9 +9,10 @@ import jaxdr
 from jaxdr import designs
 from jaxdr.learners import GLM
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::jaxdr.OverlapWarning", "ignore::jaxdr.InferenceWarning"
-)
+pytestmark = [
+    pytest.mark.optimised,
+    pytest.mark.filterwarnings("ignore::jaxdr.OverlapWarning", "ignore::jaxdr.InferenceWarning"),
+]
 REPLICATES = 300
 QUICK = {
     "outcome": "y",

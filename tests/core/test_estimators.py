@@ -115,6 +115,7 @@ def newton(x, y, logistic):
 
 
 @pytest.mark.parametrize(("n", "p", "repeats"), [(2000, 10, 30), (6000, 40, 2), (200_000, 20, 1)])
+@pytest.mark.optimised
 def test_cross_fitted_effect_equals_numpy(n, p, repeats):
     x, a, y = map(np.asarray, designs.Linear(n, p)(KEY))
     run = jax.jit(lambda *data: core.ate(KEY, *data, learner=GLM(0), repeats=repeats, clip=0.1))

@@ -41,6 +41,7 @@ def steps(x):
 
 @pytest.mark.parametrize("n", [2000, 20_000])
 @pytest.mark.parametrize("truth", [smooth, steps])
+@pytest.mark.optimised
 def test_predicts_as_well_as_scikit_learn(truth, n):
     rng = np.random.default_rng(0)
     x, x_new = rng.normal(size=(2, n, 8))
@@ -61,6 +62,7 @@ def test_rounds_follow_the_signal():
 
 
 @pytest.mark.parametrize("share", [0.5, 0.1])
+@pytest.mark.optimised
 def test_stratum_where_a_class_is_rare_is_calibrated(share):
     rng = np.random.default_rng(0)
     z, stratum = rng.normal(size=(100_000, 3)), rng.random(100_000) < share

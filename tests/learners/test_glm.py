@@ -50,6 +50,7 @@ def draw(n, p, classes, seed=0):
         (150_000, 30, 2),
     ],
 )
+@pytest.mark.optimised
 def test_agrees_with_scikit_learn(n, p, classes):
     x, y, weights = draw(n, p, classes)
     standard = (x - x.mean(0)) / x.std(0)

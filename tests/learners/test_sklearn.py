@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from contract import Contract, N, out_of_fold, sample, split
 from sklearn.base import BaseEstimator, RegressorMixin, clone
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import RandomForestRegressor, StackingClassifier, VotingClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsRegressor
@@ -50,6 +50,22 @@ def test_equals_a_plain_loop_with_weights_through_a_pipeline_and_a_search():
         model = clone(search).fit(x[train], y[train], ridge__sample_weight=weight[train])
         np.testing.assert_allclose(ours[own], model.predict(x[own]))
     assert not hasattr(search, "best_params_")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        StackingClassifier([("a", LogisticRegression()), ("b", LinearSVC())], cv=2),
+        VotingClassifier([("a", LogisticRegression()), ("b", "drop")], voting="soft"),
+    ],
+)
+def test_ensembles_give_probabilities_and_take_weights(model):
+    x, y, _ = sample(2)
+    x = StandardScaler().fit_transform(x)
+    weight, own = np.resize([0.5, 1.5], N), np.asarray(split().folds[0]) == 0
+    ours = out_of_fold(Sklearn(make_pipeline(model), n_jobs=1), x, y, 2, weight)[0]
+    plain = clone(model).fit(x[~own], y[~own], sample_weight=weight[~own])
+    np.testing.assert_allclose(ours[own], plain.predict_proba(x[own])[:, 1])
 
 
 def test_seed_reaches_every_fit_whatever_the_workers_and_the_global_generator():

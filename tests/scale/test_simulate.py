@@ -62,6 +62,7 @@ def test_existing_data_sets_with_their_own_truths_and_failures_left_out():
         jaxdr.simulate(normals, means, truth=0, replicates=10**10)
 
 
+@pytest.mark.optimised
 def test_logistic_aipw_and_tmle_cover_on_small_samples():
     def estimate(key, data):
         options = {"learner": GLM(), "binary": True, "folds": 10}
