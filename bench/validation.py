@@ -75,6 +75,11 @@ def performance(tables, truth):
         }
 
 
+def titled(title, rows):
+    print(title, file=sys.stderr)
+    return [{"Design": title * (k == 0), **row} for k, row in enumerate(rows)]
+
+
 def small_samples(options):
     published = {
         ("GLM", 1): (-0.002, 0.005, 0.268, "94.8%"),
@@ -137,17 +142,11 @@ def coverage(options):
         tilts = {"ate": None, "att": g, "atc": 1 - g, "ato": g * (1 - g)}
         return {target: np.average(1 + 0.5 * x[:, 0], weights=tilts[target]) for target in targets}
 
-    def instrumented(design, seed, **settings):
-        fit = simulated(jaxdr.instrumental, design, seed, **settings)
-        return with_robust(fit.table(), fit.strength()["robust_set"], design.truth)
-
     rows, seeds = [], range(options.replicates)
 
     def add(title, tables, truth):
         truth = pd.concat(tables)["estimand"].map(truth) if isinstance(truth, dict) else truth
-        found = list(performance(tables, truth))
-        rows.extend({"Design": title * (k == 0), **row} for k, row in enumerate(found))
-        print(title, file=sys.stderr)
+        rows.extend(titled(title, performance(tables, truth)))
 
     for title, design, targets, settings in (
         ("Linear, n = 500", designs.Linear(500), ("ate", "att", "atc", "ato"), ONE_SPLIT),
@@ -185,7 +184,15 @@ def coverage(options):
         each(lambda s: simulated(jaxdr.partially_linear, design, s, **ONE_SPLIT).table(), seeds),
         1.0,
     )
-    weak = {"compute": QUIET, "learner": learners.GLM()}
+    return rows
+
+
+def instruments(options):
+    def analyse(design, seed, **settings):
+        fit = simulated(jaxdr.instrumental, design, seed, **settings)
+        return with_robust(fit.table(), fit.strength()["robust_set"], design.truth)
+
+    rows, weak = [], {"compute": QUIET, "learner": learners.GLM()}
     for title, design, settings in (
         ("Compliers, n = 500", designs.Compliers(500), ONE_SPLIT),
         (
@@ -195,13 +202,11 @@ def coverage(options):
         ),
         ("One weak instrument, `GLM`, 10 repeats", designs.LinearInstruments(500, 1), weak),
         ("Five weak instruments, `GLM`, 10 repeats", designs.LinearInstruments(500, 5), weak),
+        ("The same with one split", designs.LinearInstruments(500, 5), weak | ONE_SPLIT),
     ):
-        count = options.replicates * (4 if settings is weak else 1)
-        add(
-            title,
-            each(functools.partial(instrumented, design, **settings), range(count)),
-            design.truth,
-        )
+        count = options.replicates * (4 if "learner" in settings else 1)
+        tables = each(functools.partial(analyse, design, **settings), range(count))
+        rows += titled(title, performance(tables, design.truth))
     return rows
 
 
@@ -451,6 +456,7 @@ SECTIONS = {
     f.__name__: f
     for f in (
         coverage,
+        instruments,
         small_samples,
         schemes,
         ihdp,

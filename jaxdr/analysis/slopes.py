@@ -221,6 +221,7 @@ def instrumental(
             values,
             study.floats(floors),
             study.splitting.folds,
+            "first_stage" not in study.supplied,
         )
         store = study.store(
             SlopeQuestion(variables, methods), models, kinds, np.ones(len(kinds), bool)

@@ -194,6 +194,7 @@ def _instrumental(call: Call, traced: tuple[Array, Any], method: str) -> Pooled:
         slope, offset = (part[0] for part in variables.score(method, fitted, weights))
         low = all_arms(fitted["instrument"]) < floors[:, None] if classes else jnp.zeros(1)
         moments = score_moments(slope, offset, Rows(weights))
+        moments = variables.for_robust_test(moments, method, fitted, weights)
         return solve(slope, offset, weights), low.sum(dtype=y.dtype), moments
 
     models = {name: builders[name]() for name in NEEDS[method]}

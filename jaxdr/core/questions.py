@@ -194,13 +194,17 @@ class SlopeQuestion:
     def effects(self, nuisances: Nuisances, rows: Rows) -> tuple[Moments, dict[str, Any]]:
         """`[repeats, methods, treatments]` results; with instruments, also their score moments."""
 
-        def one(a: Array, b: Array) -> tuple[Moments, dict[str, Any]]:
+        def one(method: str, fitted: Fitted) -> tuple[Moments, dict[str, Any]]:
+            a, b = self.variables.score(method, fitted, rows.weights)
             if self.variables.z is None:
                 return rows.moments(solve(a, b, rows.weights)), {}
             score = score_moments(a[0], b[0], rows)
-            return score.map(lambda mean: mean[:1] / mean[1:]), {"score": score.alone()}
+            robust = self.variables.for_robust_test(score.alone(), method, fitted, rows.weights)
+            return score.map(lambda mean: mean[:1] / mean[1:]), {"score": robust}
 
-        return jax.vmap(jax.vmap(one))(*self.scores(nuisances, rows))
+        return jax.vmap(lambda fitted: _stacked([one(m, fitted) for m in self.methods]))(
+            nuisances.columns()
+        )
 
     @compiled()
     def scores(self, nuisances: Nuisances, rows: Rows) -> tuple[Array, Array]:

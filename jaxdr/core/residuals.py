@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxdr.core.arms import Arms, raise_to_floors
 from jaxdr.core.crossfit import Regression
+from jaxdr.core.estimate import Moments
 from jaxdr.core.learner import Learner
 from jaxdr.core.nuisances import all_arms
 from jaxdr.core.tracing import compiled, record, static
@@ -27,6 +28,7 @@ class Variables:
     z: Array | None = None  # [instruments, n]
     floors: Array | None = None  # [2] for the chances of a binary instrument
     folds: int = static(default=1)
+    own_first_stage: bool = static(default=True)  # rather than supplied with the predictions
 
     def score(self, method: str, fitted: dict[str, Array], weights: Array) -> tuple[Array, Array]:
         """The `[treatments, n]` arrays `a` and `b` of the linear score.
@@ -41,17 +43,40 @@ class Variables:
             uptake = Arms.of(self.a[0], self.z[0], fitted["treatment_given"], g).score()[1]
             response = Arms.of(self.y, self.z[0], fitted["outcome_given"], g).score()[1]
             return uptake[1:] - uptake[:1], response[1:] - response[:1]
+        instrument, treatment = self._residuals(method, fitted, weights)
+        return instrument * treatment, instrument * (self.y - fitted["outcome"])
+
+    def for_robust_test(
+        self, score: Moments, method: str, fitted: dict[str, Array], weights: Array
+    ) -> Moments:
+        """The moments of a score, with the covariance between folds that a learned `v` brings.
+
+        Each fold's `v` holds the other folds' confounding, and theirs holds its own. This
+        matters in so far as `v` is noise, so it does when the instruments are weak.
+        """
+        assert self.z is not None
+        if not (self.own_first_stage if method == "ml_iv" else len(self.z) > 1):
+            return score
+        instrument, treatment = self._residuals(method, fitted, weights)
+        signal = (weights * instrument * treatment).sum() / (weights * instrument**2).sum()
+        with_slope = score.covariance[1]
+        shared = jnp.clip(1 - signal, 0, 1) * jnp.outer(with_slope, with_slope / with_slope[1])
+        return Moments(score.value, score.covariance + jnp.nan_to_num(shared))
+
+    def _residuals(
+        self, method: str, fitted: dict[str, Array], weights: Array
+    ) -> tuple[Array, Array]:
+        """`v` and `ra`."""
         treatment = self.a - fitted["treatment"]
         if method == "plr":
-            instrument = treatment
-        elif method == "ml_iv":
-            instrument = fitted["first_stage"] - fitted["first_stage_mean"]
-        else:
-            assert self.z is not None
-            instrument = self.z - fitted["instrument"]
-            if len(instrument) > 1:
-                instrument = self._combine(instrument, treatment[0], fitted["fold"][0], weights)
-        return instrument * treatment, instrument * (self.y - fitted["outcome"])
+            return treatment, treatment
+        if method == "ml_iv":
+            return fitted["first_stage"] - fitted["first_stage_mean"], treatment
+        assert self.z is not None
+        instrument = self.z - fitted["instrument"]
+        if len(instrument) > 1:
+            instrument = self._combine(instrument, treatment[0], fitted["fold"][0], weights)
+        return instrument, treatment
 
     def _combine(self, instruments: Array, treatment: Array, fold: Array, weights: Array) -> Array:
         """Several instruments as one: the treatment's regression on them, out of fold.

@@ -137,15 +137,16 @@ def test_bootstrap_of_the_baselines_matches_their_spread():
     np.testing.assert_allclose(np.mean(ses, 0), np.std(estimates, 0), rtol=0.12)
 
 
+@pytest.mark.parametrize("repeats", [1, 10])
 @pytest.mark.parametrize("instruments", [1, 5])
-def test_robust_set_covers_with_weak_instruments_where_the_usual_interval_does_not(instruments):
+def test_robust_set_covers_weak_instruments_where_the_usual_interval_does_not(instruments, repeats):
     design = designs.LinearInstruments(500, instruments, strength=0.3)
     robust, usual = [], []
     for seed in range(REPLICATES):
         data = design.frame(seed)
         fit = jaxdr.instrumental(
             data,
-            **{**QUICK, "repeats": 10, "compute": None},
+            **{**QUICK, "repeats": repeats, "compute": None},
             instruments=list(data.filter(like="z")),
             covariates=["x1", "x2"],
             seed=seed,
