@@ -155,10 +155,10 @@ def doubleml_call(job, data, names, processes=None):
 CALLS = {"jaxdr": jaxdr_call, "dml-rs": rust_call, "DoubleML": doubleml_call}
 
 
-def best_time(call, budget=1.0):
+def best_time(call, budget=3.0):
     """The least time over calls that fill the budget, and the last result."""
     times = []
-    while sum(times) < budget and len(times) < 40:
+    while sum(times) < budget and len(times) < 100:
         start = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - start)

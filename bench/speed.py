@@ -50,7 +50,8 @@ def compare(jobs, libraries=("dml-rs", "DoubleML")):
     for job in jobs:
         shape = f"{job.rows:,} x {job.columns}" if job.rows else "NHEFS"
         name = MODELS[job.model] if job.learner == "GLM" else f"`{job.learner}`"
-        title = f"{name}, {shape}{', binary' * job.binary}, {job.repeats} repeats"
+        title = f"{name}, {shape}{', binary' * job.binary}, {job.repeats} repeat"
+        title += "s" * (job.repeats > 1)
         for library in ("jaxdr", *libraries):
             if library == "dml-rs" and not peers.rust_models(job.learner):
                 continue

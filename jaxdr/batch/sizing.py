@@ -10,6 +10,7 @@ import jax
 CHUNK_SIZES = (1, 2, 5, 10, 25, 50, 100)
 BYTES_PER_CELL = 64  # of scratch memory, for each row of each fit
 CPU_MEMORY = 2**30
+MOST_CPU_FITS = 125  # more gain nothing, and a job with few repeats pays for a whole chunk
 CACHE_CELLS = 2**17
 
 
@@ -50,9 +51,10 @@ def memory_budget() -> int:
 
 def repeats_per_chunk(best_fits: int, folds: int, rows: int) -> int:
     """What fits in a CPU's cache, as the learners judge it; on an accelerator, in its memory."""
-    fits = (
-        best_fits if on_cpu() else min(256 * best_fits, memory_budget() // (BYTES_PER_CELL * rows))
-    )
+    if on_cpu():
+        fits = min(best_fits, MOST_CPU_FITS)
+    else:
+        fits = min(256 * best_fits, memory_budget() // (BYTES_PER_CELL * rows))
     return max(size for size in CHUNK_SIZES if size == 1 or size * folds <= fits)
 
 
