@@ -30,7 +30,7 @@ def models(learner):
         )
         return (
             StackingRegressor(regressors, linear.LinearRegression(positive=True), cv=4),
-            StackingClassifier(classifiers, cv=4),
+            StackingClassifier(classifiers, linear.LogisticRegression(), cv=4),
         )
     network = {"early_stopping": True, "random_state": 0}
     return {
