@@ -57,7 +57,7 @@ class Store:
             [one.batch_size for one in regressions]
             + [SUPPLIED_CELLS // values[0].size for values in plan.supplied.values()]
         )
-        size = plan.compute.chunk_size or repeats_per_chunk(fits, plan.folds, n)
+        size = plan.compute.chunk_size or repeats_per_chunk(fits, plan.folds, n, plan.repeats)
         # Host learners are run in parallel by joblib, whose settings belong to the calling thread.
         on_host = any(r.learner.on_host for r in regressions)
         threads = 0 if on_host else chunks_at_once(size * plan.folds * n)

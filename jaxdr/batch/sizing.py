@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import jax
 
-# Sizes that divide the usual numbers of repeats. A size never depends on that number itself,
-# so that one compiled program serves them all.
+# Sizes that divide the usual numbers of repeats. While padding is cheap, a size does not depend
+# on that number itself, so that one compiled program serves them all.
 CHUNK_SIZES = (1, 2, 5, 10, 25, 50, 100)
 BYTES_PER_CELL = 64  # of scratch memory, for each row of each fit
 CPU_MEMORY = 2**30
 MOST_CPU_FITS = 125  # more gain nothing, and a job with few repeats pays for a whole chunk
 CACHE_CELLS = 2**17
+CPU_BATCHES_PER_ACCELERATOR = 512
+FREE_CPU_BATCHES = 8  # an accelerator does this much in the time that it takes to start anything
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,18 @@ def memory_budget() -> int:
     return CPU_MEMORY if on_cpu() else jax.local_devices()[0].memory_stats()["bytes_limit"] // 4
 
 
-def repeats_per_chunk(best_fits: int, folds: int, rows: int) -> int:
+def repeats_per_chunk(best_fits: int, folds: int, rows: int, repeats: int) -> int:
     """What fits in a CPU's cache, as the learners judge it; on an accelerator, in its memory."""
     if on_cpu():
         fits = min(best_fits, MOST_CPU_FITS)
     else:
-        fits = min(256 * best_fits, memory_budget() // (BYTES_PER_CELL * rows))
+        share = -(-repeats // jax.device_count())
+        needed = folds * min(size for size in CHUNK_SIZES if size >= min(share, CHUNK_SIZES[-1]))
+        fits = min(
+            max(needed, FREE_CPU_BATCHES * best_fits),
+            CPU_BATCHES_PER_ACCELERATOR * max(best_fits, 1),
+            memory_budget() // (BYTES_PER_CELL * rows),
+        )
     return max(size for size in CHUNK_SIZES if size == 1 or size * folds <= fits)
 
 

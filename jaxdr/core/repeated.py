@@ -84,7 +84,7 @@ class Call:
             return result.value, result.se, converged, clipped, score
 
         fits = min(r.batch_size for part in models.values() for r in part)
-        size = repeats_per_chunk(fits, self.folds, len(self.y))
+        size = repeats_per_chunk(fits, self.folds, len(self.y), self.repeats)
         if self.on_host or self.repeats <= size:
             results = chunk(jnp.arange(self.repeats))
         else:
