@@ -179,7 +179,7 @@ def measure(library, job):
         import jaxdr  # noqa: F401
 
         first = best_time(lambda: call(job, data, names), 1e-9)[0]
-    elif job.peer_repeats and (library == "DoubleML" or job.learner != "GLM"):
+    elif job.peer_repeats and (library == "DoubleML" or job.learner != "GLM" or job.rows >= 10**6):
         scale, job = job.repeats / job.peer_repeats, replace(job, repeats=job.peer_repeats)
     settings = [()]
     if library == "DoubleML":

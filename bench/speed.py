@@ -1,6 +1,7 @@
 """jaxdr beside dml-rs and DoubleML: time, peak memory and estimates. Run on a quiet machine."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import asdict, replace
@@ -265,22 +266,37 @@ def scale():
     return rows
 
 
+def gpu():
+    return compare(
+        [
+            Job(),
+            Job(rows=5000, columns=60, repeats=50, binary=True),
+            Job(rows=10**6, columns=50, peer_repeats=3),
+            Job(rows=50_000, repeats=10, learner="Boosting", peer_repeats=3),
+            Job(rows=50_000, repeats=10, learner="MLP"),
+            Job(repeats=10, learner="Stack"),
+        ],
+        ["dml-rs"],
+    )
+
+
 SECTIONS = {
     f.__name__: f for f in (effects, cold, designs, slopes, learners, questions, simulation, scale)
 }
 
 
 def main():
-    options = pages.parser(__doc__, SECTIONS).parse_args()
+    # Otherwise this process would leave little of a GPU's memory to those that it starts.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    options = pages.parser(__doc__, [*SECTIONS, "gpu"]).parse_args()
     for name in options.sections or SECTIONS:
-        table = pages.markdown(SECTIONS[name]())
-        pages.publish("benchmarks.md", name, table, options.write)
-    pages.publish(
-        "benchmarks.md",
-        "machine",
-        pages.machine("dml-rs", "doubleml", "scikit-learn", "lightgbm"),
-        options.write,
-    )
+        if name == "gpu":  # from another machine than the rest of the page
+            text = f"{pages.machine('dml-rs')}\n\n{pages.markdown(gpu())}"
+        else:
+            machine = pages.machine("dml-rs", "doubleml", "scikit-learn", "lightgbm")
+            pages.publish("benchmarks.md", "machine", machine, options.write)
+            text = pages.markdown(SECTIONS[name]())
+        pages.publish("benchmarks.md", name, text, options.write)
 
 
 if __name__ == "__main__":

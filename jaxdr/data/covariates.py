@@ -8,6 +8,7 @@ import numpy as np
 from jaxdr.data.columns import MANY_LEVELS, Column
 from jaxdr.data.errors import DataError, check_limit, listing
 from jaxdr.data.roles import Treatment, Variable
+from jaxdr.data.threads import map_columns
 
 FIRST_LOOK = 256  # rows that settle most questions about a column
 SAME_ANGLE = 1e-4  # fingerprints this close may be those of copies
@@ -41,10 +42,11 @@ class Covariates:
         self.names: list[str] = []
         self.columns: dict[Any, Column] = {}
         self._rows_of: dict[Any, range] = {}
+        numbers = []
         for column, labels in zip(columns, levels, strict=True):
             rows = range(len(self.names), len(self.names) + len(labels))
             if column.labels is None:
-                self.matrix[rows[0]] = column.values
+                numbers.append((self.matrix[rows[0]], column.values))
                 column = replace(column, values=self.matrix[rows[0]])
                 self.names.append(str(column.name))
             else:
@@ -52,11 +54,12 @@ class Covariates:
                 np.equal(column.values, codes, out=self.matrix[rows.start : rows.stop])
                 self.names += [f"{column.name}={label}" for label in labels]
             self.columns[column.name], self._rows_of[column.name] = column, rows
+        map_columns(lambda pair: np.copyto(*pair), numbers, n)
         self._counted = slice(None) if weights.all() else weights > 0
         self._probes = np.random.default_rng(0).random((2, len(weights[self._counted]))) - 0.5
         self._probes -= self._probes.mean(1, keepdims=True)
-        prints = np.array([self._fingerprint(row[self._counted]) for row in self.matrix])
-        self._angles, self._signs = prints.reshape(-1, 2).T
+        prints = map_columns(lambda row: self._fingerprint(row[self._counted]), self.matrix, n)
+        self._angles, self._signs = np.reshape(prints, (-1, 2)).T
         self._originals = self._find_originals()
 
     def _fingerprint(self, values: np.ndarray) -> tuple[float, float]:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from jaxdr.data.columns import Column, read_column
 from jaxdr.data.errors import DataError, check_limit, listing
+from jaxdr.data.threads import map_columns
 
 INCOMPLETE_COVARIATES = (
     "Either drop those rows (data.dropna(subset=...)), which changes the population; or impute "
@@ -98,8 +99,9 @@ class Frame:
 
     def _check_complete(self, role_of: dict[Any, str], gaps_allowed: str) -> None:
         gaps, infinities = {}, {}
-        for name, column in self._columns.items():
-            if column.labels is None and np.isfinite(column.values).all():
+        finite = map_columns(_all_finite, self._columns.values(), len(self))
+        for (name, column), complete in zip(self._columns.items(), finite, strict=True):
+            if complete:
                 continue
             if column.labels is None and (count := int(np.isinf(column.values).sum())):
                 infinities[name] = count
@@ -122,6 +124,10 @@ class Frame:
             raise DataError(
                 f"Missing values in {where(gaps)}. {INCOMPLETE_COVARIATES if imputable else fix}"
             )
+
+
+def _all_finite(column: Column) -> bool:
+    return column.labels is None and bool(np.isfinite(column.values).all())
 
 
 def _open(data: Any) -> tuple[list[Any], Any, pd.Index]:

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from inputs.frames import COVARIATES, ROWS, clean, every_entry, figures, run
 
+import jaxdr
 from jaxdr.data.columns import read_column
 from jaxdr.data.covariates import Covariates
 
@@ -137,3 +138,16 @@ def test_copies_add_no_coefficients():
     region = clean()["region"]
     columns = {"east": region == "east", "region": region, "again": region.str.upper(), "one": 1}
     assert encoded(**pd.DataFrame(columns)).width(list(columns)) == 2
+
+
+def test_long_columns_are_read_by_several_threads_alike():
+    values = np.random.default_rng(0).normal(size=(2**17, 5))
+    values[:, 3] = 2 - values[:, 1]
+    columns = dict(zip("abcde", values.T, strict=True))
+    np.testing.assert_array_equal(encoded(**columns).matrix, values.T)
+    assert kept(**columns) == ["a", "b", "c", "e"]
+    values[-1, 2] = np.nan
+    with pytest.raises(jaxdr.DataError, match=r"Missing values in covariate 'c' \(1 of"):
+        jaxdr.partially_linear(
+            pd.DataFrame(columns), outcome="a", treatment="b", covariates=["c", "e"]
+        )
