@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from jaxdr.analysis import sensitivity, varying
 from jaxdr.analysis.results import Joined, Results
@@ -21,9 +22,6 @@ from jaxdr.data.roles import Variable
 from jaxdr.data.splitting import clusters_per_arm
 from jaxdr.learners import GLM, Mean, Stack
 from jaxdr.report import plots, render, wording
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 FEW_CLUSTERS = 10  # degrees of freedom below which even t intervals are doubtful
 FEW_ROWS = 10  # in an arm of a subgroup, or near a point of a curve
@@ -288,12 +286,12 @@ class Fit:
         """The reporting checklist of a doubly robust analysis, filled in, as Markdown text."""
         return render.markdown(self._account(full=True))
 
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+    def plot(self, ax: Axes | None = None, **options: Any) -> Axes:
         """A forest plot of `table(**options)`; `estimand=` picks one other than the effect."""
         estimand = options.pop("estimand", None)
         return plots.forest({"": self.table(**options)}, ax, estimand)
 
-    def plot_repeats(self, ax: "Axes | None" = None) -> "Axes":
+    def plot_repeats(self, ax: Axes | None = None) -> Axes:
         """The pooled effect and its interval as repeats accumulate."""
         counts = np.unique(np.linspace(1, self.repeats, 100).round().astype(int))
         full = self._default
@@ -305,6 +303,6 @@ class Fit:
         ]
         return plots.along(pd.concat(tables), "repeats", "Repeated splits", ax)
 
-    def plot_curve(self, column: Any, ax: "Axes | None" = None, **options: Any) -> "Axes":
+    def plot_curve(self, column: Any, ax: Axes | None = None, **options: Any) -> Axes:
         """A plot of `curve(column, **options)`."""
         return plots.along(self.curve(column, **options), "at", str(column), ax)

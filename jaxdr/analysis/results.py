@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+lazy from scipy import special
 
 from jaxdr.core.estimate import Moments, pool
 
@@ -33,7 +34,7 @@ class Results:
     score: Moments | None = None  # [repeats, rows, 2] for tests with instruments
 
     @staticmethod
-    def of(labels: dict[str, list[Any]], joined: "Joined", freedom: Any) -> "Results":
+    def of(labels: dict[str, list[Any]], joined: Joined, freedom: Any) -> Results:
         """Rows labelled by the product of the methods and each method's other labels."""
         repeats, methods, each = joined.value.shape
         labels = {
@@ -119,8 +120,6 @@ class Results:
 
     def equal_groups(self) -> pd.DataFrame:
         """For each kind of row, a Wald test that it is the same in all groups."""
-        from scipy import special
-
         value, se = self.pooled()
         each = len(self.correlations[0])
         kinds = pd.DataFrame(self.labels).groupby(["method", "estimand", "term"], sort=False)
@@ -152,7 +151,7 @@ class Joined(NamedTuple):
     covariance: np.ndarray | None
 
     @staticmethod
-    def of(parts: list[Moments], joint: bool) -> "Joined":
+    def of(parts: list[Moments], joint: bool) -> Joined:
         """Subgroups are independent unless they share clusters."""
         value = np.concatenate([np.asarray(part.value) for part in parts], -1)
         blocks = [np.asarray(part.covariance) for part in parts]
@@ -171,8 +170,6 @@ class Joined(NamedTuple):
 
 def critical_value(level: float, freedom: Any) -> Any:
     """The two-sided quantile of the t distribution, which is normal at infinite freedom."""
-    from scipy import special
-
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95; not {level!r}.")
     return special.stdtrit(freedom, 0.5 + level / 2)
@@ -180,6 +177,4 @@ def critical_value(level: float, freedom: Any) -> Any:
 
 def two_sided(statistic: Any, freedom: Any) -> Any:
     """The p-value of a t statistic."""
-    from scipy import special
-
     return 2 * special.stdtr(freedom, -abs(statistic))

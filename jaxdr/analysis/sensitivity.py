@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.optimize import brentq
 
 from jaxdr.analysis.results import critical_value
 from jaxdr.core.estimate import Moments, pool
@@ -30,8 +31,6 @@ def bounds(
     elements: Moments, confounder: Confounder, level: float, null: float, freedom: float
 ) -> dict[str, float]:
     """One row of the sensitivity table, from one effect's `[repeats, 4]` elements."""
-    from scipy.optimize import brentq
-
     value, covariance = np.asarray(elements.value), np.asarray(elements.covariance)
     # The doubly robust second moment can come out negative; the plain one cannot.
     used = [0, 1, 2 if (value[:, 2] > 0).all() else 3]

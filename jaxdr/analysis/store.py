@@ -72,7 +72,7 @@ class Store:
         """The data and the models."""
         return self._runner.data
 
-    def bootstrap(self, names: list[str], draws: int) -> "Store":
+    def bootstrap(self, names: list[str], draws: int) -> Store:
         """Full-sample fits of the named nuisances, each under other random weights."""
         models = {
             name: tuple(replace(regression, shifts=()) for regression in part)

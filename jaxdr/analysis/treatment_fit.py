@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from jaxdr.analysis.fit import FEW_ROWS, Fit, Group
 from jaxdr.analysis.overlap import Overlap, Weighting
@@ -20,9 +21,6 @@ from jaxdr.data.errors import OverlapWarning, listing
 from jaxdr.data.frame import as_names
 from jaxdr.data.roles import Treatment, Variable
 from jaxdr.report import plots, render, wording
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 METHODS = ("aipw", "tmle", "posterior_tmle", "gcomp", "ipw", "naive")
 # The baselines that rest on one kind of model, whose error their influence function ignores.
@@ -331,7 +329,7 @@ class TreatmentFit(Fit):
             )
         return table
 
-    def plot_overlap(self, ax: "Axes | None" = None, arm: Any = None) -> "Axes":
+    def plot_overlap(self, ax: Axes | None = None, arm: Any = None) -> Axes:
         """Histograms, by the arm taken, of the chance of `arm`: by default the last."""
         labels, counted = self._treatment.labels, self._study.weights > 0
         shown = len(labels) - 1 if arm is None else labels.index(arm)
@@ -341,7 +339,7 @@ class TreatmentFit(Fit):
         }
         return plots.overlap(by_arm, self._treatment.name, labels[shown], ax)
 
-    def plot_balance(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
+    def plot_balance(self, ax: Axes | None = None, **options: Any) -> Axes:
         """Standardised mean differences before and after weighting, from `overlap(**options)`."""
         return plots.balance(self.overlap(**options).balance, ax)
 

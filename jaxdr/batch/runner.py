@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from tqdm.auto import tqdm
+lazy from jax.experimental.multihost_utils import process_allgather
 
 from jaxdr.batch.threads import with_settings
 
@@ -66,8 +67,6 @@ class Runner:
                 joined = jax.tree.map(lambda a: np.empty((rounds, *a.shape), a.dtype), result)
             jax.tree.map(functools.partial(_store, position), joined, result)
         if processes > 1:
-            from jax.experimental.multihost_utils import process_allgather
-
             joined = jax.tree.map(
                 lambda leaf: np.concatenate(leaf.swapaxes(0, 1)), process_allgather(joined)
             )

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
-T = TypeVar("T")
 
-
-def with_settings(function: Callable[..., T]) -> Callable[..., T]:
+def with_settings[T](function: Callable[..., T]) -> Callable[..., T]:
     """The function, to run in any thread under this one's precision and device."""
     x64, device = jax.enable_x64.value, jax.default_device.value
 
@@ -20,7 +18,7 @@ def with_settings(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def side_by_side(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+def side_by_side[T](function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     """`map`, with the first item in this thread and the rest in another."""
     if len(items) < 2:
         return list(map(function, items))

@@ -34,7 +34,7 @@ class Arms:
         g: Array,
         target: str = "ate",
         missing: tuple[HostOrDevice, HostOrDevice] | None = None,
-    ) -> "Arms":
+    ) -> Arms:
         """`g` is `[arms, n]`; `missing` holds `observed [n]` and its probability `[arms, n]`."""
         took = a == jnp.arange(len(g))[:, None]
         inverse = inverse_weights(g, target)

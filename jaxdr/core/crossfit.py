@@ -38,7 +38,7 @@ class Regression:
         weight: Array,
         classes: int,
         rows: HostOrDevice | None = None,
-    ) -> "Regression":
+    ) -> Regression:
         """The regression of `y` on `x`, trained on `rows`; a negative row number is padding."""
         x_new, learner = x, learner.suited_to(*x.shape)
         if rows is not None:
@@ -56,7 +56,7 @@ class Regression:
         classes: int,
         arm: HostOrDevice,
         arms: int,
-    ) -> "Regression":
+    ) -> Regression:
         """One regression with the arm as a feature, to be predicted under every arm."""
         # Beyond two arms none is left out, so that a penalty treats them all alike.
         settings = np.eye(arms, dtype=x.dtype)[:, (arms == 2) :]

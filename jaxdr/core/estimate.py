@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ class Moments:
     # [m, clusters] with `root @ root.T` the covariance, for joining estimates that share clusters.
     root: Array | None = None
 
-    def map(self, function: Callable[[Array], Array]) -> "Moments":
+    def map(self, function: Callable[[Array], Array]) -> Moments:
         """The delta method."""
         value, jacobian = _linearise(function, self.value)
         # An undefined entry must not spread to the others through the Jacobian's zeros.
@@ -41,7 +41,7 @@ class Moments:
         root = None if root is None else jacobian @ root
         return Moments(value, jacobian @ covariance @ jacobian.T, root)
 
-    def alone(self) -> "Moments":
+    def alone(self) -> Moments:
         """Without the means of joining it to other estimates."""
         return Moments(self.value, self.covariance)
 
@@ -76,14 +76,14 @@ class Estimate:
         rows = self.rowwise.reshape(self.value.size, -1)
         return products(rows, rows) / float(rows.shape[1]) ** 2
 
-    def map(self, function: Callable[[Array], Array]) -> "Estimate":
+    def map(self, function: Callable[[Array], Array]) -> Estimate:
         """A smooth function of the estimate, by the delta method."""
         value, jacobian = _linearise(function, self.value)
         rowwise = jnp.matmul(jacobian, self.rowwise.reshape(self.value.size, -1), precision=EXACT)
         return Estimate(value, rowwise.reshape(*value.shape, -1), self.converged, value.ndim)
 
     @compiled("count")
-    def by_cluster(self, ids: Array, count: int, weights: Array | None = None) -> "Estimate":
+    def by_cluster(self, ids: Array, count: int, weights: Array | None = None) -> Self:
         """Treat clusters, numbered below `count`, as the independent units.
 
         The variance gains the factor `C / (C - 1)`, for the `C` clusters with any weight.

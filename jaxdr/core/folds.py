@@ -1,7 +1,7 @@
 """Balanced folds from a key, for many repeats at once."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Split:
     resample: Array | None = None
 
     @compiled()
-    def take(self, rows: Array) -> "Split":
+    def take(self, rows: Array) -> Self:
         """The same split on some of its rows."""
         folds, inner, resample = jax.tree.map(
             lambda values: values[:, rows], (self.folds, self.inner, self.resample)
@@ -62,7 +62,7 @@ class Split:
         return replace(self, folds=folds, inner=inner, resample=resample)
 
     @compiled("parts")
-    def refine(self, parts: int) -> "Split":
+    def refine(self, parts: int) -> Self:
         """Cut every fold into inner parts: part `j` of fold `k` becomes fold `k * parts + j`."""
         folds = self.folds * parts + self.inner % parts
         return replace(

@@ -36,7 +36,7 @@ class Task:
     shared: Any = None
 
     @staticmethod
-    def of(key: Array, x: Array, y: Array, weights: Array, classes: int = 0) -> "Task":
+    def of(key: Array, x: Array, y: Array, weights: Array, classes: int = 0) -> Task:
         """The task with these `[fits, n]` weights, for calling a learner by hand."""
         fits, n = weights.shape
         inner = jnp.broadcast_to(jax.random.permutation(key, n).astype(jnp.int32), (fits, n))
@@ -166,7 +166,7 @@ class Learner:
         """How many fits of this size train best together on a CPU."""
         return 1 + 50_000 // rows
 
-    def suited_to(self, rows: int, columns: int) -> "Learner":
+    def suited_to(self, rows: int, columns: int) -> Learner:
         """The learner to use on covariates of this shape."""
         return self
 

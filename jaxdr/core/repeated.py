@@ -34,7 +34,7 @@ class Call:
     @staticmethod
     def of(
         key: Array, data: tuple[Any, ...], learners: tuple[Any, Any], folds: int, repeats: int
-    ) -> "Call":
+    ) -> Call:
         """From `(x, a, y, weights)` and the two learners as the caller gave them."""
         x, a, y, weights = map(as_array, data)
         treatment_learner = learners[0] if learners[1] is None else learners[1]

@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, NoReturn, dataclass_transform
 
 import jax
 from jax.extend.core import take_current_trace
 
-P = ParamSpec("P")
-T = TypeVar("T")
-HostOrDevice: TypeAlias = Any  # a NumPy or a JAX array
+type HostOrDevice = Any  # a NumPy or a JAX array
 
 # XLA uses half of an AVX-512 register unless told otherwise. Only an outermost `jit` may say so.
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
@@ -22,12 +20,12 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make a class an immutable dataclass that can pass through `jit` and `vmap`."""
     return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
 
 
-def compiled(*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled[**P, T](*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` with exact matrix products; GPUs would round float32 ones to 10 bits."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -54,7 +52,7 @@ def is_tracing() -> bool:
         return type(current).__name__ != "EvalTrace"
 
 
-def refuse_derivatives(tree: T, name: str) -> T:
+def refuse_derivatives[T](tree: T, name: str) -> T:
     """Pass `tree` through, but raise if it is differentiated, which would silently be wrong."""
 
     @jax.custom_jvp

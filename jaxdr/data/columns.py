@@ -48,7 +48,7 @@ class Column:
         """Where a value is missing."""
         return np.isnan(self.values) if self.labels is None else self.values < 0
 
-    def take(self, rows: np.ndarray) -> "Column":
+    def take(self, rows: np.ndarray) -> Column:
         """Some of the rows."""
         return replace(self, values=self.values[rows])
 
@@ -156,7 +156,7 @@ def _labelled(name: Any, series: pd.Series) -> Column:
     ordered = isinstance(series.dtype, pd.CategoricalDtype) and series.dtype.ordered
     try:
         codes, distinct = pd.factorize(series, sort=bool(ordered))
-    except (TypeError, NotImplementedError):
+    except TypeError, NotImplementedError:
         raise DataError(
             f"Column {name!r} holds lists or the like. Keep one value a cell."
         ) from None
@@ -182,7 +182,7 @@ def as_number(label: Any) -> float | None:
     """The finite number that a label spells, if any."""
     try:
         number = float(label)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     return number if np.isfinite(number) else None
 

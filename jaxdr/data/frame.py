@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy import narwhals
 
 from jaxdr.data.columns import Column, read_column
 from jaxdr.data.errors import DataError, check_limit, listing
@@ -134,8 +135,6 @@ def _open(data: Any) -> tuple[list[Any], Any, pd.Index]:
     """A frame's column names, a way to fetch one as a pandas Series, and its index."""
     if isinstance(data, pd.DataFrame):
         return data.columns.tolist(), data.__getitem__, data.index.copy()
-    import narwhals
-
     frame = narwhals.from_native(data, eager_only=True, pass_through=True)
     if not isinstance(frame, narwhals.DataFrame):
         raise TypeError(

@@ -3,15 +3,13 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 ROWS_PER_THREAD = 2**16  # shorter columns are done before a thread has started
 MOST_THREADS = 8  # memory is no faster with more
 
 
-def map_columns(function: Callable[[Any], T], columns: Iterable[Any], rows: int) -> list[T]:
+def map_columns[T](function: Callable[[Any], T], columns: Iterable[Any], rows: int) -> list[T]:
     """`map` over columns of this many rows."""
     threads = min(rows // ROWS_PER_THREAD, os.cpu_count() or 1, MOST_THREADS)
     if threads < 2:

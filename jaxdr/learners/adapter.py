@@ -7,6 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
+lazy from joblib.parallel import get_active_backend
+lazy from sklearn.base import clone, is_classifier
+lazy from sklearn.utils.parallel import Parallel, delayed
+lazy from sklearn.utils.validation import has_fit_parameter
 
 from jaxdr.core.learner import Answers, Learner, Query, QueryLearner, Task
 from jaxdr.core.tracing import compiled, refuse_derivatives
@@ -47,8 +51,6 @@ class Sklearn(QueryLearner):
         return min(FITS_PER_BATCH, CELLS_PER_BATCH // rows)
 
     def objection(self, classes: int, weighted: bool) -> str | None:
-        from sklearn.base import is_classifier
-
         classifies = is_classifier(self.estimator)
         if classes and not classifies:
             return f"{self} is a regressor, but the target has {classes} classes: use a classifier"
@@ -81,9 +83,6 @@ class Sklearn(QueryLearner):
         self, classes: int, x: Any, y: Any, weights: Any, seeds: Any, queries: tuple[Query, ...]
     ) -> tuple[np.ndarray, ...]:
         """Every fit predicts just the rows asked of it, inside its worker."""
-        from joblib.parallel import get_active_backend
-        from sklearn.utils.parallel import Parallel, delayed
-
         weighted = bool(((weights != 0) & (weights != weights.max(1, keepdims=True))).any())
         if objection := self.objection(classes, weighted):
             raise TypeError(f"{objection}.")
@@ -146,8 +145,6 @@ def _gives_probabilities(classifier: Any) -> bool:
 
 def _weight_argument(estimator: Any) -> str | None:
     """The argument of `fit` that takes row weights, looking inside composite estimators."""
-    from sklearn.utils.validation import has_fit_parameter
-
     if has_fit_parameter(estimator, "sample_weight"):
         return "sample_weight"
     if hasattr(estimator, "estimators"):  # stacks and votes hand the weights to every member
@@ -167,8 +164,6 @@ def _weight_argument(estimator: Any) -> str | None:
 
 
 def _fit_and_predict(estimator: Any, seed: int, classes: int, sample: Any, new: Any) -> np.ndarray:
-    from sklearn.base import clone
-
     x, y, weight = sample
     if len(new) == 0 or (y == y[0]).all():  # classifiers refuse a single class
         return (

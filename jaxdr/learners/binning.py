@@ -22,7 +22,7 @@ class Bins:
     cuts: Array  # [SCHEDULE_ROUNDS, candidates]
 
     @staticmethod
-    def of(x: Array, weight: Array) -> "Bins":
+    def of(x: Array, weight: Array) -> Bins:
         """Bin `x`, whose rows must be in random order if there are many."""
         p = x.shape[1]
         # About three cuts a column, and one short of a multiple of the CPU's vector width.

@@ -88,7 +88,7 @@ class Stopping(NamedTuple):
     deadline: Array  # the round at which the fit stops, unless it improves first
     rounds: Array  # how many to keep
 
-    def after(self, turn: Array, values: Array, sums: Array, noise: Array) -> "Stopping":
+    def after(self, turn: Array, values: Array, sums: Array, noise: Array) -> Stopping:
         """The record once round `turn` has added `values` to leaves with these sums of slopes.
 
         Of rounds that validate about equally well the last is kept: small groups of rows, which

@@ -24,7 +24,7 @@ class Witnesses(NamedTuple):
     hessian: Array  # the full sample's, per unit of weight
 
     @staticmethod
-    def of(problem: Problem, hessian: Array) -> "Witnesses":
+    def of(problem: Problem, hessian: Array) -> Witnesses:
         """By priority sampling, with multiples of the golden ratio for its uniform draws."""
         design, (d, n) = problem.design, problem.design.shape
         # A column at a time, as squaring them all at once would copy the design.
@@ -57,7 +57,7 @@ class Borrowed(NamedTuple):
     witnesses: Witnesses | None  # not needed where an exact last step is cheap for every fit
 
     @staticmethod
-    def of(problem: Problem, coef: Array) -> "Borrowed":
+    def of(problem: Problem, coef: Array) -> Borrowed:
         """From a problem with one fit, near its optimum."""
         hessian = problem.hessian(coef) / problem.mass
         root = inverse_root(hessian)[0]

@@ -78,7 +78,7 @@ class GAM(Learner):
             pairs if self.products and pairs <= min(MOST_PRODUCTS, rows / ROWS_PER_PRODUCT) else 0
         )
 
-    def suited_to(self, rows: int, columns: int) -> "GAM":
+    def suited_to(self, rows: int, columns: int) -> GAM:
         if columns > MOST_COLUMNS:
             raise ValueError(
                 f"GAM takes at most {MOST_COLUMNS:,} encoded columns, not {columns:,}. Use Lasso, "

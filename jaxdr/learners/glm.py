@@ -43,7 +43,7 @@ class Design:
     scale: Array
 
     @staticmethod
-    def of(x: Array, weight: Array) -> "Design":
+    def of(x: Array, weight: Array) -> Design:
         """Standardise `x` under the row weights."""
         centre, scale = standardiser(x, weight)
         columns = jnp.vstack([jnp.ones_like(weight), ((x - centre) * scale).T])

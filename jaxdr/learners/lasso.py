@@ -80,7 +80,7 @@ class Lasso(Learner):
             coef = (coef[:, None] * spread).at[..., :1].add(centre)
         return task.shared.in_raw_units(coef, converged, classes)
 
-    def _menu(self, problem: likelihood.Problem, null: Array, unit: Array | float) -> "Menu":
+    def _menu(self, problem: likelihood.Problem, null: Array, unit: Array | float) -> Menu:
         """The penalties on offer; `null` is the fit without slopes, `unit` the target's scale."""
         (d, n), dtype = problem.design.shape, null.dtype
         mass = problem.mass[:, None, None]

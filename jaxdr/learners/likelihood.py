@@ -34,7 +34,7 @@ class Problem:
         """`[fits]` total weight, at least one so that an empty fit divides by nothing."""
         return jnp.maximum(self.weights @ self.design[0], 1)
 
-    def sum_rows(self, term: Callable[["Problem"], Array]) -> Array:
+    def sum_rows(self, term: Callable[[Problem], Array]) -> Array:
         """Add up `term` over blocks of rows."""
 
         def on(weights: Array, design: Array, y: Array) -> Array:
@@ -42,7 +42,7 @@ class Problem:
 
         return sum_rows(on, self.weights, (self.design, self.y), axis=-1)
 
-    def take(self, rows: Array | slice) -> "Problem":
+    def take(self, rows: Array | slice) -> Problem:
         """The same fits on some of the rows."""
         design, y, weights = (values[..., rows] for values in (self.design, self.y, self.weights))
         return Problem(design, y, weights, self.penalty, self.classes)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from jaxdr.learners.glm import GLM, Linear
 from jaxdr.learners.links import as_outputs, mean_of, row_loss
 from jaxdr.learners.scaling import safe_divide, standardiser
 
-T = TypeVar("T")
 Activation = Callable[[Array], Array]
 
 GAIN = 2.0  # spread of a new unit's input: wide enough to reach its activation's bend
@@ -37,7 +36,7 @@ class Network(NamedTuple):
     head: Array  # [outputs, last width], which is zero without hidden layers
 
     @staticmethod
-    def start(key: Array, linear: Array, hidden: tuple[int, ...]) -> "Network":
+    def start(key: Array, linear: Array, hidden: tuple[int, ...]) -> Network:
         """Random hidden layers under a zero head, so that the network equals its linear path."""
         outputs, inputs = linear.shape
         shapes = [(width, 1 + before) for before, width in pairwise((inputs - 1, *hidden))]
@@ -68,7 +67,7 @@ class Sample:
     weight: Array  # [n]
     classes: int = static()
 
-    def take(self, rows: Array) -> "Sample":
+    def take(self, rows: Array) -> Sample:
         """Some of the rows."""
         inputs, outputs, weight = (
             jnp.take(values, rows, axis, mode="clip")
@@ -95,7 +94,7 @@ class Pool:
     mass: Array  # total weight
 
     @staticmethod
-    def of(sample: Sample, chosen: Array | bool = True) -> "Pool":
+    def of(sample: Sample, chosen: Array | bool = True) -> Pool:
         """The chosen rows that have weight."""
         member = chosen & (sample.weight > 0)
         place = jnp.cumsum(member, dtype=jnp.int32)
@@ -236,7 +235,7 @@ def default_minibatch(rows: int) -> int:
     return int(np.clip(2 ** int(np.log2(rows) / 2 + 1), 64, 512))
 
 
-def moved(parameters: T, change: T, pace: Array | float) -> T:
+def moved[T](parameters: T, change: T, pace: Array | float) -> T:
     """The parameters after a share `pace` of an optimiser's update."""
     return jax.tree.map(lambda old, by: old + pace * by, parameters, change)
 

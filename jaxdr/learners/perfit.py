@@ -1,14 +1,10 @@
 """Small operations on arrays whose first axis runs over the fits of a batch."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxdr.learners.scaling import safe_divide
-
-T = TypeVar("T")
 
 
 def dot(left: Array, right: Array) -> Array:
@@ -16,7 +12,7 @@ def dot(left: Array, right: Array) -> Array:
     return (left * right).sum((1, 2))
 
 
-def select(condition: Array, yes: T, no: T) -> T:
+def select[T](condition: Array, yes: T, no: T) -> T:
     """Choose between two pytrees, by a `[fits]` condition."""
 
     def choose(left: Array, right: Array) -> Array:

@@ -30,7 +30,7 @@ class Quadratic(NamedTuple):
     curve: Callable[[Array], Array]  # multiplies a path by the curvature
 
     @staticmethod
-    def of(problem: likelihood.Problem, coef: Array, wanted: Array | None = None) -> "Quadratic":
+    def of(problem: likelihood.Problem, coef: Array, wanted: Array | None = None) -> Quadratic:
         """The model at `[fits, outputs, d]` coefficients; fits not `wanted` may be skipped."""
         design, (fits, outputs, d) = problem.design, coef.shape
         if outputs * d <= design.shape[1]:

@@ -28,7 +28,7 @@ class Splines:
     roughness: Array  # [d] of a wave, relative to its covariate's first; otherwise one
 
     @staticmethod
-    def of(x: Array, weight: Array, waves: int, pieces: int) -> "Splines":
+    def of(x: Array, weight: Array, waves: int, pieces: int) -> Splines:
         """Deal `waves` columns to the covariates in turn, each as long as it has values to spare.
 
         A covariate with `c` distinct values takes at most `min(c - 2, pieces)`. Columns that no

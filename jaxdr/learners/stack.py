@@ -56,7 +56,7 @@ class Stack(QueryLearner):
     def batch_size(self, rows: int, columns: int) -> int:
         return min(member.batch_size(rows, columns) for member in self.members) // 2
 
-    def suited_to(self, rows: int, columns: int) -> "Stack":
+    def suited_to(self, rows: int, columns: int) -> Stack:
         if self._is_default and columns > np.clip(rows // 10, 100, 500):
             return Stack([GLM(), Lasso(), Boosting()])
         return Stack([member.suited_to(rows, columns) for member in self.members])

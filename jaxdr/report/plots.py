@@ -1,13 +1,11 @@
 """Plots of tables. Each takes axes, or makes them, and returns them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+lazy from matplotlib.axes import Axes
 
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # `$` in a label stays text
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
@@ -20,7 +18,7 @@ NAMES = {
 }
 
 
-def _axes(ax: "Axes | None", rows: int = 9) -> "Axes":
+def _axes(ax: Axes | None, rows: int = 9) -> Axes:
     if ax is not None:
         return ax
     try:
@@ -35,7 +33,7 @@ def _axes(ax: "Axes | None", rows: int = 9) -> "Axes":
     return ax
 
 
-def _legend(ax: "Axes", handles: list[Any], labels: list[str], **options: Any) -> None:
+def _legend(ax: Axes, handles: list[Any], labels: list[str], **options: Any) -> None:
     legend = ax.legend(handles, labels, frameon=False, **options)
     for text in (*legend.get_texts(), legend.get_title()):
         text.set(**AS_TYPED)
@@ -68,9 +66,7 @@ def _labels(table: pd.DataFrame) -> list[str]:
     ]
 
 
-def forest(
-    fits: Mapping[str, Any], ax: "Axes | None" = None, estimand: str | None = None
-) -> "Axes":
+def forest(fits: Mapping[str, Any], ax: Axes | None = None, estimand: str | None = None) -> Axes:
     """Estimates and intervals of several fits, or of their tables, by name.
 
     `estimand` picks rows other than the effects, such as `"risk_ratio"` or `"mean"`.
@@ -105,7 +101,7 @@ def forest(
     return ax
 
 
-def along(table: pd.DataFrame, column: str, label: str, ax: "Axes | None" = None) -> "Axes":
+def along(table: pd.DataFrame, column: str, label: str, ax: Axes | None = None) -> Axes:
     """Effects and their bands against one of the table's columns; a noted row gets a cross."""
     ax, table = _axes(ax), _effects(table).sort_values(column, kind="stable")
     lines, names = [], []
@@ -125,7 +121,7 @@ def along(table: pd.DataFrame, column: str, label: str, ax: "Axes | None" = None
     return ax
 
 
-def overlap(chances: dict[Any, np.ndarray], treatment: Any, arm: Any, ax: "Axes | None") -> "Axes":
+def overlap(chances: dict[Any, np.ndarray], treatment: Any, arm: Any, ax: Axes | None) -> Axes:
     """Histograms of one arm's propensity among the rows of each arm."""
     ax, edges = _axes(ax), np.linspace(0, 1, 51)
     shares = (np.histogram(values, edges)[0] / len(values) for values in chances.values())
@@ -137,7 +133,7 @@ def overlap(chances: dict[Any, np.ndarray], treatment: Any, arm: Any, ax: "Axes 
     return ax
 
 
-def balance(table: pd.DataFrame, ax: "Axes | None") -> "Axes":
+def balance(table: pd.DataFrame, ax: Axes | None) -> Axes:
     """The least balanced covariates, each by its largest difference over the arms."""
     worst = table.set_index("covariate")[["before", "after"]].abs().groupby(level=0).max()
     worst = worst.loc[worst.max(axis=1).nlargest(MOST_COVARIATES).index].sort_values("before")
@@ -152,7 +148,7 @@ def balance(table: pd.DataFrame, ax: "Axes | None") -> "Axes":
     return ax
 
 
-def errors(draws: pd.DataFrame, coverage: pd.Series, ax: "Axes | None") -> "Axes":
+def errors(draws: pd.DataFrame, coverage: pd.Series, ax: Axes | None) -> Axes:
     """Each method's errors over a simulation's replicates, labelled with its coverage."""
     ax, steps = _axes(ax), []
     error = (draws["estimate"] - draws["truth"])[~draws["failed"]]

@@ -2,22 +2,21 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
+lazy from matplotlib.axes import Axes
+lazy from scipy.special import ndtri
 
 from jaxdr.batch.runner import Runner, as_key
 from jaxdr.batch.sizing import Compute, chunks_at_once, replicates_per_chunk
 from jaxdr.core.tracing import HostOrDevice, compiled
 from jaxdr.data.errors import DataError, check_limit
 from jaxdr.report import plots, render
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Estimator = Callable[[Array, Any], Mapping[str, Any]]
 
@@ -47,8 +46,6 @@ class Simulation:
         The Monte Carlo standard errors (`_mcse`) are those of sample means, and by the delta
         method for `sd` and `rmse`, so they do not assume normal errors.
         """
-        from scipy.special import ndtri
-
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; not {level!r}.")
         critical, rows = ndtri(0.5 + level / 2), []
@@ -73,7 +70,7 @@ class Simulation:
             )
         return pd.DataFrame(rows)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """The distribution of each method's errors, labelled with its coverage."""
         return plots.errors(self.replicates(), self.table().set_index("method")["coverage"], ax)
 
