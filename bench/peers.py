@@ -22,7 +22,7 @@ def models(learner):
         return tuple(make_pipeline(step(), estimator) for estimator in estimators)
 
     warnings.simplefilter("ignore")
-    search = {"scoring": "neg_log_loss", "use_legacy_attributes": False}
+    search = {"scoring": "neg_log_loss"}
     if learner == "Stack":
         members = [models(name) for name in ("GLM", "GAM", "Boosting")]
         regressors, classifiers = (

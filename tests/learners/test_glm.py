@@ -56,7 +56,7 @@ def test_agrees_with_scikit_learn(n, p, classes):
     standard = (x - x.mean(0)) / x.std(0)
     for ours, weight in zip(train(GLM(), x, y, weights, classes)[:2], weights, strict=False):
         peer = (
-            LogisticRegression(C=1 / 0.16, solver="newton-cholesky", tol=1e-13)
+            LogisticRegression(alpha=0.16, solver="newton-cholesky", tol=1e-13)
             if classes
             else Ridge(0.16)
         )

@@ -57,7 +57,7 @@ def test_given_penalty_agrees_with_scikit_learn_on_classes(shape, classes, l1_ra
     x, y, _ = sample(shape, classes)
     state = train(Lasso(0.03, l1_ratio), x, y, np.ones(len(x)), classes)
     peer = LogisticRegression(
-        C=1 / (0.03 * len(x)), l1_ratio=l1_ratio, solver="saga", tol=1e-11, max_iter=100_000
+        alpha=0.03 * len(x), l1_ratio=l1_ratio, solver="saga", tol=1e-11, max_iter=100_000
     )
     if peer.get_params().get("penalty") == "l2":  # older releases ignore l1_ratio by default
         peer.set_params(penalty="elasticnet")
