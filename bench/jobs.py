@@ -137,7 +137,7 @@ def rust_call(job, data, names):
 def doubleml_call(job, data, names, processes=None):
     import doubleml
 
-    regressor, classifier = peers.models(job.learner)
+    regressor, classifier = peers.models(job.learner, 1 if processes else None)
     kind, learners = {
         "plr": (doubleml.DoubleMLPLR, (regressor,) * 2),
         "iv": (doubleml.DoubleMLPLIV, (regressor,) * 3),

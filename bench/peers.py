@@ -3,8 +3,11 @@
 import warnings
 
 
-def models(learner):
-    """A regressor and a classifier, at their fastest settings that fit the same model."""
+def models(learner, threads=None):
+    """A regressor and a classifier, at their fastest settings that fit the same model.
+
+    In parallel workers, give `threads=1`: LightGBM ignores joblib's limit, and then crawls.
+    """
     from lightgbm import LGBMClassifier, LGBMRegressor
     from sklearn import linear_model as linear
     from sklearn.compose import TransformedTargetRegressor
@@ -24,7 +27,7 @@ def models(learner):
     warnings.simplefilter("ignore")
     search = {"scoring": "neg_log_loss"}
     if learner == "Stack":
-        members = [models(name) for name in ("GLM", "GAM", "Boosting")]
+        members = [models(name, threads) for name in ("GLM", "GAM", "Boosting")]
         regressors, classifiers = (
             list(zip("abc", kind, strict=True)) for kind in zip(*members, strict=True)
         )
@@ -52,7 +55,9 @@ def models(learner):
             TransformedTargetRegressor(MLPRegressor(**network), transformer=StandardScaler()),
             MLPClassifier(**network),
         ),
-        "Boosting": (LGBMRegressor(verbose=-1), LGBMClassifier(verbose=-1)),
+        "Boosting": tuple(
+            kind(verbose=-1, n_jobs=threads) for kind in (LGBMRegressor, LGBMClassifier)
+        ),
         "Sklearn": (
             RandomForestRegressor(30, min_samples_leaf=5, max_features=0.3),
             RandomForestClassifier(30, min_samples_leaf=5),
