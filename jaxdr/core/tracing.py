@@ -11,7 +11,7 @@ from jax.extend.core import take_current_trace
 type HostOrDevice = Any  # a NumPy or a JAX array
 
 # XLA uses half of an AVX-512 register unless told otherwise. Only an outermost `jit` may say so.
-WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def static(**options: Any) -> Any:
@@ -25,7 +25,9 @@ def record[T](cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
 
 
-def compiled[**P, T](*static_names: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled[**P, T](
+    *static_names: str, **options: str
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """`jax.jit` with exact matrix products; GPUs would round float32 ones to 10 bits."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -35,7 +37,9 @@ def compiled[**P, T](*static_names: str) -> Callable[[Callable[P, T]], Callable[
                 return function(*args, **kwargs)
 
         inner = jax.jit(exact, static_argnames=static_names)
-        outermost = jax.jit(exact, static_argnames=static_names, compiler_options=WIDE_VECTORS)
+        outermost = jax.jit(
+            exact, static_argnames=static_names, compiler_options=WIDE_VECTORS | options
+        )
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:

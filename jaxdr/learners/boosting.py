@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdr.core.learner import Learner, Task
-from jaxdr.core.tracing import record, static
+from jaxdr.core.learner import Answers, Learner, Query, Task
+from jaxdr.core.tracing import compiled, record, static
 from jaxdr.learners import trees
 from jaxdr.learners.binning import SAMPLE_ROWS, Bins, encode
 from jaxdr.learners.links import as_outputs, as_predictions, mean_of
@@ -173,6 +173,15 @@ class Boosting(Learner):
     def share(self, x: Array, y: Array, weight: Array, classes: int) -> tuple[Bins, Array | None]:
         # The bins ignore the target, so one compilation serves every kind.
         return super().share(x, weight, weight, 0)
+
+    def answer(self, task: Task, queries: tuple[Query, ...]) -> Answers:
+        long = len(task.x) >= LONG_ROWS
+        return self._answer_long(task, queries) if long else super().answer(task, queries)
+
+    # XLA's YNNPACK kernels hold every round's scratch until the loop ends: gigabytes, on long data.
+    @compiled(xla_cpu_experimental_ynn_fusion_type="")
+    def _answer_long(self, task: Task, queries: tuple[Query, ...]) -> Answers:
+        return super().answer(task, queries)
 
     def fit(self, task: Task) -> Ensemble:
         bins, order = task.shared

@@ -63,7 +63,9 @@ class Splines:
             place, recipe, values, knots = of
             return design.at[place].set(recipe @ _terms(values, knots), mode="drop"), None
 
-        constant = jnp.zeros((len(self.roughness), len(x)), x.dtype).at[0].set(1)
+        # A broadcast, which XLA does not work out in full while it compiles.
+        d = len(self.roughness)
+        constant = jnp.broadcast_to(np.eye(d, 1, dtype=x.dtype), (d, len(x)))
         return lax.scan(fill, constant, (self.place, self.recipe, self._standard(x), self.knots))[0]
 
     def scores(self, coef: Array, x: Array) -> Array:
