@@ -59,8 +59,6 @@ def test_given_penalty_agrees_with_scikit_learn_on_classes(shape, classes, l1_ra
     peer = LogisticRegression(
         alpha=0.03 * len(x), l1_ratio=l1_ratio, solver="saga", tol=1e-11, max_iter=100_000
     )
-    if peer.get_params().get("penalty") == "l2":  # older releases ignore l1_ratio by default
-        peer.set_params(penalty="elasticnet")
     wanted = peer.fit(x, y).predict_proba(x)
     assert state.converged.all()
     np.testing.assert_allclose(
